@@ -1,0 +1,68 @@
+"""Distances, frequencies and the default cosmology."""
+
+import json
+from functools import lru_cache
+
+import numpy as np
+from astropy import cosmology as astropy_cosmology
+from astropy.cosmology import FLRW
+from numpy.typing import ArrayLike
+from scipy.interpolate import CubicSpline
+
+REST_FREQUENCY_MHZ = 1420.405751768
+LIGHT_SPEED_KM_S = 299792.458
+
+# 21cmFAST's default: Planck 2018, with the densities from that paper's physical ones.
+HUBBLE = 0.6766
+OMEGA_M = (0.02242 + 0.11933) / HUBBLE**2
+OMEGA_B = 0.02242 / HUBBLE**2
+
+
+@lru_cache(maxsize=16)
+def planck(h: float = HUBBLE, omega_m: float = OMEGA_M, omega_b: float = OMEGA_B) -> FLRW:
+    """Planck 2018 with the three values that 21cmFAST lets a user change."""
+    return astropy_cosmology.Planck18.clone(
+        name="Planck18", H0=100 * h, Om0=omega_m, Ob0=omega_b, Neff=3.044
+    )
+
+
+def frequency_mhz(redshifts: ArrayLike) -> np.ndarray:
+    """The observed frequency of the 21-cm line."""
+    return REST_FREQUENCY_MHZ / (1 + np.asarray(redshifts))
+
+
+def distance_mpc(cosmology: FLRW, redshifts: ArrayLike) -> np.ndarray:
+    """The comoving distance."""
+    distinct, where = np.unique(redshifts, return_inverse=True)
+    return cosmology.comoving_distance(distinct).to_value("Mpc")[where]
+
+
+def hubble_per_mpc(cosmology: FLRW, redshifts: ArrayLike) -> np.ndarray:
+    """H(z)/c, which is also dz/dr."""
+    return np.asarray(cosmology.H(redshifts).to_value("km / (s Mpc)")) / LIGHT_SPEED_KM_S
+
+
+def slice_redshifts(
+    lowest: float, slices: int, cell_mpc: float, cosmology: FLRW | None = None
+) -> np.ndarray:
+    """The redshifts of `slices` slices, `cell_mpc` apart, from redshift `lowest` upwards."""
+    grid = (1 + lowest) * np.geomspace(1, 200, 1024) - 1
+    beyond = CubicSpline(grid, 1 / hubble_per_mpc(cosmology or planck(), grid)).antiderivative()
+    return CubicSpline(beyond(grid), grid, extrapolate=False)(np.arange(slices) * cell_mpc)
+
+
+def to_json(cosmology: FLRW) -> str:
+    """An astropy cosmology as text: its class and the arguments that rebuild it."""
+    values = {
+        name: np.asarray(getattr(value, "value", value)).tolist()
+        for name, value in cosmology.parameters.items()
+        if value is not None
+    }
+    return json.dumps({"class": type(cosmology).__name__, "name": cosmology.name, **values})
+
+
+@lru_cache(maxsize=16)
+def from_json(text: str) -> FLRW:
+    """The inverse of `to_json`."""
+    values = json.loads(text)
+    return getattr(astropy_cosmology, values.pop("class"))(**values)

@@ -1,0 +1,183 @@
+"""The brightness-temperature cube that every step takes and returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from astropy.cosmology import FLRW
+from torch import Tensor
+
+from eorml.arrays import as_tensor
+from eorml.cosmology import frequency_mhz, hubble_per_mpc, planck
+from eorml.errors import InputError
+from eorml.geometry import Filter, Geometry
+
+# Wide enough for redshifts worked out in another common cosmology.
+SPACING_TOLERANCE = 0.06
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Cube:
+    """21-cm brightness on cubic comoving cells: a coeval box or a light cone, or a batch of them.
+
+    Args:
+        brightness_mk: (..., x, y, line of sight), an array or a tensor. It is not copied.
+        cell_mpc: the side of a cell, comoving and without h.
+        redshifts: one number for a coeval box; for a light cone, one for each slice, rising.
+        neutral_fraction: the truth, where a simulator knows it. No summary reads it.
+        cosmology: an astropy cosmology; by default 21cmFAST's Planck 2018.
+        filters: the `Telescope` and `Wedge` steps that the data have already been through.
+    """
+
+    brightness_mk: Tensor
+    neutral_fraction: Tensor | None
+    geometry: Geometry
+
+    def __init__(
+        self,
+        brightness_mk: Any,
+        cell_mpc: float,
+        redshifts: Any,
+        *,
+        neutral_fraction: Any = None,
+        cosmology: FLRW | None = None,
+        filters: tuple[Filter, ...] = (),
+    ) -> None:
+        brightness = as_tensor(_in_unit(brightness_mk, "mK"), "brightness_mk")
+        if brightness.ndim < 3 or 0 in brightness.shape:
+            raise InputError(
+                f"brightness_mk has shape {tuple(brightness.shape)}; "
+                "give an array of shape (..., x, y, line of sight)"
+            )
+        cell_mpc = float(_in_unit(cell_mpc, "Mpc"))
+        if not 0 < cell_mpc < np.inf:
+            raise InputError(f"cell_mpc must be a positive number, not {cell_mpc}")
+        if neutral_fraction is not None:
+            neutral_fraction = as_tensor(neutral_fraction, "neutral_fraction")
+            if neutral_fraction.shape != brightness.shape:
+                raise InputError(
+                    f"neutral_fraction has shape {tuple(neutral_fraction.shape)}; "
+                    f"give it that of brightness_mk, {tuple(brightness.shape)}"
+                )
+        cosmology = cosmology or planck()
+        x, y, slices = brightness.shape[-3:]
+        by_slice = _checked_redshifts(redshifts, slices, cell_mpc, cosmology)
+        geometry = Geometry((x, y, slices), cell_mpc, by_slice, cosmology, tuple(filters))
+        vars(self).update(
+            brightness_mk=brightness, neutral_fraction=neutral_fraction, geometry=geometry
+        )
+
+    @classmethod
+    def on(
+        cls, geometry: Geometry, brightness_mk: Tensor, neutral_fraction: Tensor | None = None
+    ) -> Cube:
+        """A cube on a geometry that is already known to be right; nothing is checked."""
+        cube = object.__new__(cls)
+        vars(cube).update(
+            brightness_mk=brightness_mk, neutral_fraction=neutral_fraction, geometry=geometry
+        )
+        return cube
+
+    @property
+    def cell_mpc(self) -> float:
+        return self.geometry.cell_mpc
+
+    @property
+    def redshifts(self) -> np.ndarray:
+        """The redshift of each slice; all equal in a coeval box."""
+        return np.array(self.geometry.redshifts)
+
+    @property
+    def frequencies_mhz(self) -> np.ndarray:
+        return frequency_mhz(self.geometry.redshifts)
+
+    @property
+    def cosmology(self) -> FLRW:
+        return self.geometry.cosmology
+
+    @property
+    def filters(self) -> tuple[Filter, ...]:
+        """The steps that have removed modes, in order."""
+        return self.geometry.filters
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.brightness_mk.shape[:-3])
+
+    def with_brightness(self, brightness_mk: Any, filtered_by: Filter | None = None) -> Cube:
+        """The same sky after a step, which passes itself as `filtered_by` if it removes modes."""
+        brightness = as_tensor(brightness_mk, "brightness_mk")
+        if brightness.shape != self.brightness_mk.shape:
+            raise InputError(
+                f"the new brightness has shape {tuple(brightness.shape)}, not "
+                f"{tuple(self.brightness_mk.shape)}; build a new Cube to change the grid"
+            )
+        filters = self.filters if filtered_by is None else (*self.filters, filtered_by)
+        return Cube.on(replace(self.geometry, filters=filters), brightness, self.neutral_fraction)
+
+    def observed(self) -> Cube:
+        """The cube without its truth."""
+        return Cube.on(self.geometry, self.brightness_mk)
+
+    def section(self, slices: slice) -> Cube:
+        """A stretch of the line of sight."""
+        if slices.step not in (None, 1):
+            raise InputError("a section takes consecutive slices; leave out the step")
+        return self._mapped(self.geometry.section(slices), lambda field: field[..., slices])
+
+    def to(self, device: str | torch.device) -> Cube:
+        return self._mapped(self.geometry, lambda field: field.to(device))
+
+    def __getitem__(self, index: Any) -> Cube:
+        """Members of a batch."""
+        if not self.batch_shape or isinstance(index, tuple):
+            raise InputError("an index picks from a batch; for voxels, index .brightness_mk")
+        return self._mapped(self.geometry, lambda field: field[index])
+
+    def _mapped(self, geometry: Geometry, change: Any) -> Cube:
+        truth = self.neutral_fraction
+        return Cube.on(
+            geometry, change(self.brightness_mk), None if truth is None else change(truth)
+        )
+
+    def __repr__(self) -> str:
+        low, high = self.geometry.redshifts[0], self.geometry.redshifts[-1]
+        span = f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
+        steps = "".join(f", after {type(step).__name__}" for step in self.filters)
+        shape = tuple(self.brightness_mk.shape)
+        return f"Cube({shape}, cells of {self.cell_mpc:.4g} Mpc, z = {span}{steps})"
+
+
+def _in_unit(value: Any, unit: str) -> Any:
+    return value.to_value(unit) if hasattr(value, "to_value") else value
+
+
+def _checked_redshifts(
+    redshifts: Any, slices: int, cell_mpc: float, cosmology: FLRW
+) -> tuple[float, ...]:
+    z = as_tensor(redshifts, "redshifts").double().cpu().numpy().ravel()
+    if z.size not in (1, slices):
+        raise InputError(
+            f"redshifts has {z.size} values but the last axis has {slices} slices; give one "
+            "for each slice, or a single number for a coeval box"
+        )
+    if z.min() <= 0:
+        raise InputError(f"redshifts must be positive, not {z.min():g}")
+    if (z == z[0]).all():
+        return (float(z[0]),) * slices
+    if (np.diff(z) <= 0).any():
+        raise InputError("redshifts must rise along the last axis; flip both it and them")
+    # Spacings are averaged over an eighth of the cone, so that rounded redshifts pass.
+    span = max(1, slices // 8)
+    middle = (z[span:] + z[:-span]) / 2
+    spacing = (z[span:] - z[:-span]) / span / hubble_per_mpc(cosmology, middle)
+    if np.abs(spacing / cell_mpc - 1).max() > SPACING_TOLERANCE:
+        raise InputError(
+            f"these redshifts put the slices {spacing.min():.3g} to {spacing.max():.3g} Mpc apart, "
+            f"but cell_mpc is {cell_mpc:g}; resample the line of sight to cubic cells, whose "
+            f"redshifts are eorml.slice_redshifts({z[0]:g}, slices, {cell_mpc:g})"
+        )
+    return tuple(z.tolist())

@@ -1,0 +1,160 @@
+"""How eorml writes its own files: by atomic rename, with a format version and provenance."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import h5py
+from filelock import FileLock, Timeout
+
+from eorml import __version__
+from eorml.errors import InputError, StorageError
+
+FORMAT_VERSION = 1
+TEMPORARY = ".unfinished-"
+LOCK = ".lock"
+LIBRARIES = ("21cmFAST", "torch", "sbi", "numpy", "astropy", "tools21cm", "21cmSense", "powerbox")
+
+
+@cache
+def versions() -> dict[str, str]:
+    """The versions of eorml and of the installed libraries that shape its numbers."""
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in LIBRARIES}
+    return {"eorml": __version__} | {name: dist.version for name, dist in found.items() if dist}
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """A temporary name in `folder`, to write to and then `publish`. It never outlives the block."""
+    temporary = folder / f"{TEMPORARY}{uuid.uuid4().hex}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield temporary
+    except StorageError:
+        raise
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        raise StorageError(
+            f"cannot write in {folder}: {cause}. Finished work is safe; mend this and run again"
+        ) from error
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
+def publish(temporary: Path, path: Path) -> None:
+    """Give a finished file its name, once its bytes are on the disk."""
+    with temporary.open("rb") as file:
+        os.fsync(file.fileno())
+    temporary.replace(path)
+
+
+@contextmanager
+def atomic(path: str | Path) -> Iterator[Path]:
+    """A temporary path that becomes `path` if the block finishes."""
+    with scratch(Path(path).parent) as temporary:
+        yield temporary
+        publish(temporary, Path(path))
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+    header = {"format": f"eorml {kind}", "format_version": FORMAT_VERSION}
+    return {**header, "versions": versions(), **content}
+
+
+def _checked(path: str | Path, kind: str, content: Any) -> dict[str, Any]:
+    if not isinstance(content, dict) or content.get("format") != f"eorml {kind}":
+        raise InputError(f"{path} is not an eorml {kind} file")
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {content['format_version']}; upgrade eorml")
+    return content
+
+
+def write_json(path: str | Path, kind: str, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(_stamped(kind, content), indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: str | Path, kind: str) -> dict[str, Any]:
+    try:
+        return _checked(path, kind, json.loads(Path(path).read_bytes()))
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise StorageError(f"cannot read {path} as an eorml {kind} file: {error}") from error
+
+
+@contextmanager
+def new_hdf5(path: Path, kind: str, description: Mapping[str, Any]) -> Iterator[h5py.File]:
+    """Create an HDF5 file whose `description` attribute is JSON. Any HDF5 from 1.10 reads it."""
+    # Through a Python file a full disk is an OSError; HDF5's own driver can crash on closing.
+    with path.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+        file.attrs["description"] = json.dumps(_stamped(kind, description))
+        yield file
+
+
+@contextmanager
+def open_hdf5(path: str | Path, kind: str) -> Iterator[tuple[h5py.File, dict[str, Any]]]:
+    """Open one of our HDF5 files, and its description."""
+    try:
+        # Finished files never change, and many cluster file systems refuse HDF5's locks.
+        with h5py.File(path, "r", locking=False) as file:
+            yield file, _checked(path, kind, json.loads(file.attrs.get("description", "null")))
+    except FileNotFoundError:
+        raise StorageError(f"{path} does not exist") from None
+    except (OSError, KeyError) as error:
+        raise StorageError(f"{path} is damaged or is not an eorml {kind} file: {error}") from error
+
+
+def save_arrays(
+    path: str | Path, kind: str, description: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> None:
+    """Write named arrays, each with a checksum, and their description."""
+    with atomic(path) as temporary, new_hdf5(temporary, kind, description) as file:
+        for name, values in arrays.items():
+            file.create_dataset(name, data=values, fletcher32=values.ndim > 0 and values.size > 0)
+
+
+def load_arrays(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The description and arrays that `save_arrays` wrote."""
+    with open_hdf5(path, kind) as (file, description):
+        return description, {name: dataset[...] for name, dataset in file.items()}
+
+
+@contextmanager
+def claim(folder: Path, marker: str) -> Iterator[None]:
+    """Be the only writer in `folder`, which must be new, empty or hold the file `marker`.
+
+    The system drops the lock when its process dies, so none is ever left stale.
+    """
+    if folder.exists() and not (folder / marker).exists():
+        held = [folder.name] if folder.is_file() else sorted(p.name for p in folder.iterdir())
+        if foreign := [name for name in held if not name.startswith(".")]:
+            raise InputError(
+                f"{folder} holds something else ('{foreign[0]}', and no {marker}); "
+                "choose a new or empty folder"
+            )
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        with scratch(folder):
+            lock.acquire()
+    except StorageError as error:
+        if isinstance(error.__cause__, Timeout):
+            raise InputError(
+                f"another run is writing to {folder}; wait for it, or choose another folder"
+            ) from None
+        raise
+    try:
+        for leftover in folder.glob(f"{TEMPORARY}*"):
+            leftover.unlink(missing_ok=True)
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,73 @@
+"""A simulator followed by the steps that turn its sky into an observation."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from eorml import seeds
+from eorml.cube import Cube
+from eorml.errors import InputError
+
+Sky = Callable[..., Cube]
+"""Called as `sky(parameters, seed=seed)`."""
+Step = Callable[..., Cube]
+"""Called as `step(cube)`, or as `step(cube, seed=seed)` if it has a `seed` argument."""
+
+
+class ForwardModel:
+    """θ and a seed in, an observed cube out. Any part may be the user's own callable.
+
+    The sky gets `seed` itself, so `model.sky(θ, seed=s)` is the clean sky under `model(θ, seed=s)`.
+    """
+
+    def __init__(self, sky: Sky, *steps: Step) -> None:
+        for part in (sky, *steps):
+            if not callable(part) or isinstance(part, type):
+                raise InputError(f"{part!r} is not a simulator or a step; pass a built one")
+        self.sky = sky
+        self.steps = steps
+        self._seeded = ["seed" in inspect.signature(step).parameters for step in steps]
+
+    def __call__(
+        self,
+        parameters: Mapping[str, Any] | None = None,
+        *,
+        seed: int,
+        noise_seed: int | None = None,
+    ) -> Cube:
+        """Simulate and observe. `noise_seed` redraws the noise on the same sky."""
+        sky = require_cube(self.sky(parameters or {}, seed=seed), self.sky)
+        return self.observe(sky, seed=seed if noise_seed is None else noise_seed)
+
+    def observe(self, sky: Cube, *, seed: int) -> Cube:
+        """Apply the steps to a clean sky."""
+        for position in range(len(self.steps)):
+            sky = self._apply(position, sky, seed)
+        return sky
+
+    def stages(self, sky: Cube, *, seed: int) -> list[Cube]:
+        """The clean sky, and the cube after each step."""
+        cubes = [sky]
+        for position in range(len(self.steps)):
+            cubes.append(self._apply(position, cubes[-1], seed))
+        return cubes
+
+    def _apply(self, position: int, cube: Cube, seed: int) -> Cube:
+        step = self.steps[position]
+        if self._seeded[position]:
+            return require_cube(step(cube, seed=seeds.derive(seed, position, "step")), step)
+        return require_cube(step(cube), step)
+
+    def __repr__(self) -> str:
+        return f"ForwardModel({', '.join(map(repr, (self.sky, *self.steps)))})"
+
+
+def require_cube(result: Any, maker: Any) -> Cube:
+    """Refuse what a user's simulator or step returned, unless it is a `Cube`."""
+    if not isinstance(result, Cube):
+        raise InputError(
+            f"{getattr(maker, '__name__', type(maker).__name__)} returned "
+            f"{type(result).__name__}; return eorml.Cube(array, cell_mpc, redshifts) from a "
+            "simulator, and cube.with_brightness(array) from a step"
+        )
+    return result

@@ -1,0 +1,66 @@
+"""Wavenumbers, mode counting and white noise, in the layout of `torch.fft.rfftn`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from eorml import seeds
+from eorml.geometry import Geometry
+
+SPACE = (-3, -2, -1)
+SKY = (-3, -2)
+
+
+def mode_numbers(size: int, *, half: bool = False) -> Tensor:
+    """Waves per box of each mode along an axis. The Nyquist mode counts as positive."""
+    numbers = torch.arange(size // 2 + 1 if half else size)
+    return torch.where(numbers > size // 2, numbers - size, numbers)
+
+
+def wavenumbers(size: int, cell_mpc: float, *, half: bool = False) -> Tensor:
+    """k in 1/Mpc along an axis, in double precision."""
+    return mode_numbers(size, half=half).double() * (2 * math.pi / (size * cell_mpc))
+
+
+def cylindrical(geometry: Geometry) -> tuple[Tensor, Tensor]:
+    """k⊥ of shape (x, y, 1) and k∥ of shape (slices // 2 + 1,)."""
+    x, y, slices = geometry.shape
+    kx, ky = wavenumbers(x, geometry.cell_mpc), wavenumbers(y, geometry.cell_mpc)
+    return (kx[:, None, None] ** 2 + ky[:, None] ** 2).sqrt(), wavenumbers(slices, geometry.cell_mpc, half=True)
+
+
+def magnitude(geometry: Geometry) -> Tensor:
+    """|k| of every mode."""
+    k_perp, k_par = cylindrical(geometry)
+    return (k_perp.square() + k_par.square()).sqrt_()
+
+
+def multiplicity(size: int) -> Tensor:
+    """How many modes of the full transform each mode of a halved axis stands for."""
+    numbers = mode_numbers(size, half=True)
+    return torch.where((numbers == 0) | (2 * numbers == size), 1.0, 2.0).double()
+
+
+def mirrored(modes: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The values at −k."""
+    return modes.flip(axes).roll([1] * len(axes), axes)
+
+
+def white_spectrum(
+    shape: Sequence[int], axes: int, seed: int, stream: str, device: torch.device
+) -> Tensor:
+    """The real transform, over the last `axes` axes, of a white field of this shape.
+
+    Real and imaginary parts have unit variance. Drawing modes directly saves a transform.
+    """
+    size = shape[-1]
+    modes = seeds.normal((*shape[:-1], size // 2 + 1, 2), seed, stream, device)
+    modes = torch.view_as_complex(modes)
+    others = tuple(range(1 - axes, 0))
+    # These planes hold both k and -k, which a real field ties together.
+    for plane in {0, 0 if size % 2 else size // 2}:
+        drawn = modes[..., plane]
+        modes[..., plane] = (drawn + mirrored(drawn, others).conj()) / math.sqrt(2)
+    return modes

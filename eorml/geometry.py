@@ -1,0 +1,60 @@
+"""Everything about a cube except its values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+from astropy.cosmology import FLRW
+from torch import Tensor
+
+
+class Filter(Protocol):
+    """A step that removes Fourier modes, and can say which."""
+
+    def kept_modes(self, geometry: Geometry) -> Tensor:
+        """A mask that broadcasts over `rfftn` of a cube with this geometry."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A hashable grid, so that masks, bins and uv maps are computed once for each."""
+
+    shape: tuple[int, int, int]
+    cell_mpc: float
+    redshifts: tuple[float, ...]
+    """One for each slice along the line of sight; all equal in a coeval box."""
+    cosmology: FLRW = field(hash=False)
+    filters: tuple[Filter, ...] = ()
+
+    @property
+    def is_light_cone(self) -> bool:
+        return self.redshifts[0] != self.redshifts[-1]
+
+    @property
+    def redshift(self) -> float:
+        """The redshift half way along the line of sight."""
+        slices = len(self.redshifts)
+        return (self.redshifts[(slices - 1) // 2] + self.redshifts[slices // 2]) / 2
+
+    @property
+    def voxels(self) -> int:
+        return self.shape[0] * self.shape[1] * self.shape[2]
+
+    @property
+    def volume_mpc3(self) -> float:
+        return self.voxels * self.cell_mpc**3
+
+    def section(self, slices: slice) -> Geometry:
+        """The geometry of a stretch of the line of sight."""
+        redshifts = self.redshifts[slices]
+        return replace(self, shape=(*self.shape[:2], len(redshifts)), redshifts=redshifts)
+
+    def kept_modes(self) -> Tensor:
+        """Which `rfftn` modes survive every filter. The mean is never counted as a mode."""
+        kept = torch.ones(*self.shape[:2], self.shape[2] // 2 + 1, dtype=torch.bool)
+        kept[0, 0, 0] = False
+        for step in self.filters:
+            kept &= step.kept_modes(self)
+        return kept

@@ -1,0 +1,204 @@
+"""Independent priors on named parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution, Transform
+
+from eorml import seeds
+from eorml.arrays import as_tensor
+from eorml.errors import InputError, unknown
+
+FORMS = "[low, high], {log_uniform = [low, high]} or {normal = [mean, sigma]}"
+EDGE = 1e-7  # How far inside its bounds, as a fraction of the prior, a value on them is put.
+
+
+class Prior:
+    """A prior for each parameter, in the order of the columns of θ.
+
+    >>> prior = Prior(a=(0, 1), b={"log_uniform": (1, 100)}, c={"normal": (0, 2)},
+    ...               d=torch.distributions.Beta(2.0, 5.0))
+    >>> prior.sample(10, seed=0).shape
+    torch.Size([10, 4])
+    """
+
+    def __init__(self, **parameters: Any) -> None:
+        if not parameters:
+            raise InputError(f"the prior is empty; give each varied parameter as {FORMS}")
+        self._marginals = {name: _Marginal(name, form) for name, form in parameters.items()}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._marginals)
+
+    @property
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        """The support of each parameter; infinite where it is unbounded."""
+        return {name: marginal.bounds for name, marginal in self._marginals.items()}
+
+    def __len__(self) -> int:
+        return len(self._marginals)
+
+    def __repr__(self) -> str:
+        return f"Prior({', '.join(f'{name}={form}' for name, form in self.describe().items())})"
+
+    def sample(self, n: int, *, seed: int) -> Tensor:
+        """(n, parameters) draws, in double precision."""
+        with seeds.seeded(seed):
+            columns = [m.distribution.sample((n,)).double() for m in self._marginals.values()]
+        return torch.stack(columns, -1)
+
+    def contains(self, theta: Any) -> Tensor:
+        """Whether each row of θ is inside the support."""
+        theta = self._checked(theta)
+        low, high = theta.new_tensor(list(self.bounds.values())).T
+        # Single-precision copies of a value on a bound may round to just outside it.
+        slack = 2 * EDGE * theta.abs()
+        return ((theta >= low - slack) & (theta <= high + slack)).all(-1)
+
+    def log_prob(self, theta: Any) -> Tensor:
+        """The log density of each row of θ; minus infinity outside the support."""
+        each = self._by_column(theta, lambda m, x: m.distribution.log_prob(m.inside(x)))
+        return each.sum(-1).where(self.contains(theta), -math.inf)
+
+    def to_unbounded(self, theta: Any) -> Tensor:
+        """Coordinates that fill the real line. Uniform and normal priors become standard normal."""
+        return self._by_column(theta, lambda m, x: m.bijection.inv(m.inside(x)))
+
+    def from_unbounded(self, unbounded: Any) -> Tensor:
+        """The inverse of `to_unbounded`; its results are always inside the support."""
+        return self._by_column(unbounded, lambda m, u: m.bijection(u).clamp(*m.bounds))
+
+    def log_jacobian(self, unbounded: Any) -> Tensor:
+        """log |dθ/du| for each row of unbounded coordinates u."""
+        each = self._by_column(
+            unbounded, lambda m, u: m.bijection.log_abs_det_jacobian(u, m.bijection(u))
+        )
+        return each.sum(-1)
+
+    def named(self, theta: Any) -> dict[str, Tensor]:
+        """θ as the mapping that simulators take."""
+        return dict(zip(self.names, self._checked(theta).unbind(-1), strict=True))
+
+    def describe(self) -> dict[str, Any]:
+        """The prior as JSON values; `Prior(**prior.describe())` rebuilds it."""
+        return {name: marginal.form for name, marginal in self._marginals.items()}
+
+    def _checked(self, theta: Any) -> Tensor:
+        theta = as_tensor(theta, "theta").double()
+        if theta.shape[-1:] != (len(self),):
+            raise InputError(
+                f"theta has shape {tuple(theta.shape)}; its last axis must hold the "
+                f"{len(self)} parameters {', '.join(self.names)}"
+            )
+        return theta
+
+    def _by_column(self, theta: Any, apply: Any) -> Tensor:
+        columns = zip(self._marginals.values(), self._checked(theta).unbind(-1), strict=True)
+        return torch.stack([apply(marginal, column) for marginal, column in columns], -1)
+
+
+class _Marginal:
+    """One parameter's distribution, and a bijection from the real line onto its support."""
+
+    distribution: Distribution
+    bijection: Transform
+    bounds: tuple[float, float]
+    form: dict[str, Any]
+
+    def __init__(self, name: str, form: Any) -> None:
+        if isinstance(form, Mapping) and set(form) == {"torch", "arguments"}:
+            form = _rebuilt(name, form)
+        if isinstance(form, Distribution):
+            self._from_torch(name, form)
+            return
+        if not isinstance(form, Mapping):
+            form = {"uniform": form}
+        try:
+            ((kind, pair),) = form.items()
+            first, second = np.asarray(pair, dtype=float).tolist()
+            finite = math.isfinite(first + second)
+        except (TypeError, ValueError):
+            finite = False
+        if not finite:
+            raise InputError(f"{name}: write its prior as {FORMS}; a fixed value is not a prior")
+        self._from_pair(name, kind, first, second)
+
+    def _from_pair(self, name: str, kind: str, first: float, second: float) -> None:
+        self.form = {kind: [first, second]}
+        if kind == "normal":
+            if second <= 0:
+                raise InputError(f"{name}: sigma must be positive, not {second:g}")
+            self.distribution = distributions.Normal(_double(first), _double(second))
+            self.bijection = distributions.AffineTransform(first, second)
+            self.bounds = (-math.inf, math.inf)
+            return
+        if kind not in ("uniform", "log_uniform"):
+            raise unknown(f"prior for {name}", kind, ["uniform", "log_uniform", "normal"])
+        if first >= second:
+            raise InputError(
+                f"{name}: the bounds [{first:g}, {second:g}] are reversed or equal; "
+                "write [low, high]"
+            )
+        self.bounds = (first, second)
+        outer: list[Transform] = []
+        if kind == "log_uniform":
+            if first <= 0:
+                raise InputError(f"{name}: log_uniform takes positive bounds, not their logarithms")
+            first, second, outer = math.log(first), math.log(second), [distributions.ExpTransform()]
+        flat = distributions.Uniform(_double(first), _double(second))
+        self.distribution = distributions.TransformedDistribution(flat, outer)
+        standard = distributions.Normal(_double(0), _double(1))
+        self.bijection = distributions.ComposeTransform(
+            [
+                distributions.CumulativeDistributionTransform(standard),
+                distributions.AffineTransform(first, second - first),
+                *outer,
+            ]
+        )
+
+    def _from_torch(self, name: str, distribution: Distribution) -> None:
+        support = distribution.support
+        if distribution.batch_shape or distribution.event_shape or getattr(support, "is_discrete", True):
+            raise InputError(f"{name}: give a continuous torch distribution of one number")
+        self.distribution = distribution
+        self.bijection = distributions.biject_to(support)
+        self.bounds = (
+            float(getattr(support, "lower_bound", -math.inf)),
+            float(getattr(support, "upper_bound", math.inf)),
+        )
+        kind = type(distribution)
+        if getattr(distributions, kind.__name__, None) is kind and distribution.arg_constraints:
+            values = {key: float(getattr(distribution, key)) for key in distribution.arg_constraints}
+            self.form = {"torch": kind.__name__, "arguments": values}
+        else:
+            # It cannot be rebuilt without its code, but a few draws tell it from another.
+            with seeds.seeded(0):
+                draws = [float(f"{draw:.5g}") for draw in distribution.sample((4,)).tolist()]
+            self.form = {"torch": "custom", "arguments": {"name": kind.__name__, "draws": draws}}
+
+    def inside(self, values: Tensor) -> Tensor:
+        """`values` moved off the bounds, where the bijection and some densities diverge."""
+        low, high = self.bounds
+        margin = EDGE * (high - low) if math.isfinite(high - low) else 1e-30
+        if "log_uniform" in self.form:
+            return values.clamp(low * (1 + EDGE), high * (1 - EDGE))
+        return values.clamp(low + margin, high - margin)
+
+
+def _double(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64)
+
+
+def _rebuilt(name: str, form: Mapping[str, Any]) -> Distribution:
+    if form["torch"] not in distributions.__all__:
+        raise InputError(
+            f"{name} has a torch distribution that a file cannot hold; pass your Prior as prior="
+        )
+    return getattr(distributions, form["torch"])(**form["arguments"])
