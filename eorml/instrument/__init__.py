@@ -1,0 +1,1 @@
+"""What stands between the sky and the data: foregrounds, a telescope and the wedge."""

@@ -1,0 +1,139 @@
+"""Foreground avoidance: removing the modes of the wedge."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from astropy.cosmology import FLRW
+from numpy.typing import ArrayLike
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from eorml import fourier
+from eorml.cosmology import distance_mpc, hubble_per_mpc
+from eorml.cube import Cube
+from eorml.errors import InputError
+from eorml.geometry import Geometry
+from eorml.record import NonNegative, Positive, Record
+
+OVERLAP = 4  # How many of the rolling windows cover each slice.
+
+
+class Wedge(Record):
+    """Keeps a mode if |k∥| > k⊥ tan ψ + `buffer_k`, and |k∥| > `min_k_par`. k∥ = 0 always goes.
+
+    With neither `angle_deg` nor `fov_deg`, ψ is the horizon's at each redshift.
+    """
+
+    angle_deg: Annotated[float, Field(ge=0, lt=90)] | None = None
+    """A fixed ψ."""
+    fov_deg: Annotated[float, Field(gt=0, le=90)] | None = None
+    """The angular radius of the field of view; 90 is the horizon."""
+    buffer_k: NonNegative = 0.0
+    """In 1/Mpc."""
+    min_k_par: NonNegative = 0.0
+    """In 1/Mpc."""
+    window_mpc: Positive = 256.0
+    """The length of the tapered window that rolls along a light cone."""
+
+    @model_validator(mode="after")
+    def _one_slope(self) -> Self:
+        if self.angle_deg is not None and self.fov_deg is not None:
+            raise InputError("give angle_deg or fov_deg, not both")
+        return self
+
+    def slope(self, redshifts: ArrayLike, cosmology: FLRW) -> np.ndarray:
+        """tan ψ = sin(θ_FoV) D_M H / (c (1 + z)), unless the angle is fixed."""
+        z = np.asarray(redshifts, dtype=float)
+        if self.angle_deg is not None:
+            return np.full_like(z, math.tan(math.radians(self.angle_deg)))
+        horizon = distance_mpc(cosmology, z) * hubble_per_mpc(cosmology, z) / (1 + z)
+        return horizon * math.sin(math.radians(self.fov_deg or 90))
+
+    def edge(self, k_perp: Tensor, slope: Tensor | float) -> Tensor:
+        """The highest k∥ that is removed."""
+        # The margin removes modes that lie on the edge, whichever way they round.
+        return (k_perp * slope + self.buffer_k).clamp(min=self.min_k_par) * (1 + 1e-9)
+
+    def kept_modes(self, geometry: Geometry) -> Tensor:
+        """The modes outside the wedge at the geometry's highest redshift, where it is steepest."""
+        k_perp, k_par = fourier.cylindrical(geometry)
+        return k_par > self.edge(k_perp, float(self.slope(geometry.redshifts[-1], geometry.cosmology)))
+
+    def __call__(self, cube: Cube) -> Cube:
+        sky, grid = cube.brightness_mk, replace(cube.geometry, filters=())
+        if grid.is_light_cone:
+            filtered = _rolling(self, grid, sky.device, sky.dtype).apply(sky)
+        else:
+            modes = torch.fft.rfftn(sky, dim=fourier.SPACE) * _mask(self, grid, sky.device, sky.dtype)
+            filtered = torch.fft.irfftn(modes, grid.shape, dim=fourier.SPACE)
+        return cube.with_brightness(filtered, filtered_by=self)
+
+
+def _require_modes(kept: Tensor, grid: Geometry) -> None:
+    if not kept.any():
+        raise InputError(
+            f"the wedge removes every mode, as k∥ reaches only {math.pi / grid.cell_mpc:.3g}/Mpc; "
+            "lower buffer_k and min_k_par, or use smaller cells"
+        )
+
+
+@lru_cache(maxsize=8)
+def _mask(wedge: Wedge, grid: Geometry, device: torch.device, dtype: torch.dtype) -> Tensor:
+    _require_modes(kept := wedge.kept_modes(grid), grid)
+    return kept.to(device, dtype)
+
+
+@dataclass(frozen=True)
+class _Rolling:
+    """Tapers overlapping windows, filters each at its own redshift, and adds them back up."""
+
+    columns: Tensor
+    """The sky modes, flattened from `rfft2`, that keep any k∥; a few percent of them."""
+    windows: Tensor
+    """(windows, length) slices, mirrored past the cone's ends so that they add no step."""
+    taper: Tensor
+    masks: Tensor
+    """(columns, windows, length)"""
+    shares: Tensor
+    """(windows, length) weights with which windows add up to the cone."""
+
+    def apply(self, sky: Tensor) -> Tensor:
+        x, y, slices = sky.shape[-3:]
+        modes = torch.fft.rfft2(sky, dim=fourier.SKY).flatten(-3, -2)
+        frames = modes[..., self.columns, :][..., self.windows]
+        # Without its mean, a window's k∥ = 0 cannot leak through the taper.
+        frames = frames - (frames * (self.taper / self.taper.sum())).sum(-1, keepdim=True)
+        frames = torch.fft.ifft(torch.fft.fft(frames * self.taper) * self.masks) * self.shares
+        lines = frames.new_zeros(*frames.shape[:-2], slices)
+        lines.index_add_(-1, self.windows.flatten(), frames.flatten(-2))
+        modes = torch.zeros_like(modes)
+        modes[..., self.columns, :] = lines
+        return torch.fft.irfft2(modes.unflatten(-2, (x, -1)), (x, y), dim=fourier.SKY).contiguous()
+
+
+@lru_cache(maxsize=4)
+def _rolling(wedge: Wedge, grid: Geometry, device: torch.device, dtype: torch.dtype) -> _Rolling:
+    _, y, slices = grid.shape
+    hop = max(2, min(round(wedge.window_mpc / grid.cell_mpc), slices) // OVERLAP)
+    length = hop * OVERLAP
+    centres = torch.arange(-hop, slices + 2 * hop, hop)
+    unbounded = centres[:, None] + torch.arange(length) - length // 2
+    folded = unbounded % (2 * slices)
+    windows = torch.minimum(folded, 2 * slices - 1 - folded)
+
+    redshifts = np.array(grid.redshifts)[centres.clamp(0, slices - 1)]
+    slopes = torch.from_numpy(wedge.slope(redshifts, grid.cosmology))
+    edges = wedge.edge(fourier.cylindrical(grid)[0][:, : y // 2 + 1].reshape(-1, 1), slopes)
+    k_par = fourier.wavenumbers(length, grid.cell_mpc).abs()
+    columns = (edges.amin(1) < k_par.max()).nonzero().flatten()
+    _require_modes(masks := k_par > edges[columns, :, None], grid)
+
+    taper = torch.blackman_window(length, dtype=torch.float64)
+    shares = taper * ((unbounded >= 0) & (unbounded < slices))
+    shares /= windows.flatten().bincount((shares * taper).flatten())[windows]
+    floats = (tensor.to(device, dtype) for tensor in (taper, masks, shares))
+    return _Rolling(columns.to(device), windows.to(device), *floats)

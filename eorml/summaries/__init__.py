@@ -1,0 +1,1 @@
+"""Summaries: a cube in, a flat vector with its bins out."""

@@ -1,0 +1,130 @@
+"""What every summary shares: batches, sections of a light cone, and the record it returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from eorml.arrays import require_finite, slabs
+from eorml.cosmology import frequency_mhz
+from eorml.cube import Cube
+from eorml.errors import InputError
+from eorml.geometry import Geometry
+from eorml.record import Count, Edges, Record
+
+Bins = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A summary's values, and what each entry is. Bins can be read as attributes, such as `.k`."""
+
+    values: Tensor
+    """(..., entries), with the cube's batch axes in front."""
+    bins: Bins
+    """Columns of length `entries`, on the CPU. `redshift` is the middle of the entry's section."""
+    summary: Any
+    """What made it."""
+    parts: tuple[Measurement, ...] = field(default=(), repr=False)
+    """The measurements that a `Concatenate` joined."""
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in (bins := vars(self).get("bins", {})):
+            raise AttributeError(f"this measurement has no '{name}'; its bins are {list(bins)}")
+        return bins[name]
+
+
+class Summary(Record):
+    """A summary of a whole cube, or of each section of a light cone in turn."""
+
+    kind: ClassVar[str]
+    """Its name in a recipe."""
+
+    chunks: Count | None = None
+    """Cut a light cone into this many sections of equal length."""
+    redshift_edges: Edges | None = None
+    frequency_edges_mhz: Edges | None = None
+    """Sections always come in order of rising redshift."""
+
+    @model_validator(mode="after")
+    def _one_cut(self) -> Self:
+        if sum(map(bool, (self.chunks, self.redshift_edges, self.frequency_edges_mhz))) > 1:
+            raise InputError("give only one of chunks, redshift_edges and frequency_edges_mhz")
+        return self
+
+    def __call__(self, cube: Cube) -> Measurement:
+        return self._over_sections(cube)
+
+    def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
+        """(batch, entries) values and their bins, from (batch, x, y, slices) brightness."""
+        raise NotImplementedError
+
+    def _over_sections(self, *cubes: Cube) -> Measurement:
+        if not all(isinstance(cube, Cube) for cube in cubes):
+            raise InputError("a summary takes a Cube; make one with Cube(array, cell_mpc, redshifts)")
+        geometry = cubes[0].geometry
+        fields = [cube.brightness_mk.reshape(-1, *geometry.shape) for cube in cubes]
+        for brightness in fields:
+            require_finite(brightness, "brightness_mk")
+        values, bins = [], []
+        cut = (self.chunks, self.redshift_edges, self.frequency_edges_mhz)
+        for slices, section in _sections(geometry, *cut):
+            results = [
+                self._measure(section, *(brightness[part, ..., slices] for brightness in fields))
+                for part in slabs(len(fields[0]), section.voxels, fields[0].device)
+            ]
+            values.append(torch.cat([result[0] for result in results]))
+            redshift = torch.full(values[-1].shape[1:], section.redshift, dtype=torch.float64)
+            bins.append(results[0][1] | {"redshift": redshift})
+        joined = torch.cat(values, -1).to(fields[0].dtype).reshape(*cubes[0].batch_shape, -1)
+        columns = {name: torch.cat([section[name] for section in bins]) for name in bins[0]}
+        return Measurement(joined, columns, self)
+
+
+@lru_cache(maxsize=32)
+def _sections(
+    geometry: Geometry,
+    chunks: int | None,
+    redshift_edges: tuple[float, ...] | None,
+    frequency_edges_mhz: tuple[float, ...] | None,
+) -> list[tuple[slice, Geometry]]:
+    slices, z = geometry.shape[2], np.array(geometry.redshifts)
+    if (chunks or 1) == 1 and not redshift_edges and not frequency_edges_mhz:
+        return [(slice(None), geometry)]
+    if not geometry.is_light_cone:
+        raise InputError("sections need a light cone, and this is a coeval box; leave them out")
+    if chunks:
+        # Equal lengths give every section the same k∥; the few slices left over are not used.
+        bounds = np.arange(chunks + 1) * (slices // chunks)
+    else:
+        name = "redshift_edges" if redshift_edges else "frequency_edges_mhz"
+        edges = np.array(redshift_edges or frequency_mhz(0) / np.array(frequency_edges_mhz)[::-1] - 1)
+        if edges[0] < 2 * z[0] - z[1] or edges[-1] > 2 * z[-1] - z[-2]:
+            raise InputError(
+                f"{name} reach past the light cone, which spans z = {z[0]:.3f} to {z[-1]:.3f} "
+                f"({frequency_mhz(z[-1]):.2f} to {frequency_mhz(z[0]):.2f} MHz); narrow them"
+            )
+        bounds = z.searchsorted(edges - 1e-9)
+    if np.diff(bounds).min() < 2:
+        raise InputError(f"a section has under 2 of the {slices} slices; use fewer, longer ones")
+    cuts = [slice(int(low), int(high)) for low, high in pairwise(bounds)]
+    return [(cut, geometry.section(cut)) for cut in cuts]
+
+
+def grid_of(**axes: Any) -> Bins:
+    """Bins for every combination of the axes' values, the last axis varying fastest."""
+    values = [torch.as_tensor(np.asarray(axis)) for axis in axes.values()]
+    columns = torch.meshgrid([torch.arange(len(axis)) for axis in values], indexing="ij")
+    return {name: axis[at.flatten()] for name, axis, at in zip(axes, values, columns, strict=True)}
+
+
+def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """A normalised statistic, taken as zero for a uniform cube such as a fully ionised one."""
+    return numerator / denominator.where(denominator > 0, torch.inf)

@@ -1,0 +1,105 @@
+"""Averaging over bins of Fourier modes, leaving out those that a filter has removed."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from eorml import fourier
+from eorml.errors import InputError
+from eorml.geometry import Geometry
+from eorml.summaries.base import Bins
+
+
+@dataclass(frozen=True)
+class Binning:
+    """Sums modes first over rings of equal k⊥, a row at a time, and then rings into bins."""
+
+    kept: Tensor | None
+    """(x × y, 2 k∥) over real and imaginary parts; None where no filter has acted."""
+    ring: Tensor
+    """(x × y,) the ring of each row."""
+    bin: Tensor
+    """(rings, k∥) the bin of each ring's modes; one past the last for those in none."""
+    weight: Tensor
+    """(rings, k∥) weights that make each bin's sum a mean."""
+    bins: Bins
+
+    def cross(self, first: Tensor, second: Tensor) -> Tensor:
+        """(batch, bins) the mean of Re(first × second*) for two batches of `rfftn` modes."""
+        products = (torch.view_as_real(first) * torch.view_as_real(second)).reshape(len(first), len(self.ring), -1)
+        if self.kept is not None:
+            products = products * self.kept
+        rings = torch.stack([_by_ring(rows, self.ring, len(self.bin)) for rows in products]).double()
+        weighted = (rings[..., ::2] + rings[..., 1::2]) * self.weight
+        sums = weighted.new_zeros(len(first), len(self.bins["modes"]) + 1)
+        return sums.scatter_add_(1, self.bin.view(1, -1).expand(len(first), -1), weighted.flatten(1))[:, :-1]
+
+
+def _by_ring(rows: Tensor, ring: Tensor, rings: int) -> Tensor:
+    return rows.new_zeros(rings, rows.shape[1]).scatter_add_(0, ring[:, None].expand_as(rows), rows)
+
+
+def bin_of(k: Tensor, edges: tuple[float, ...]) -> Tensor:
+    """The bin [low, high) of each k; −1 below them all and len(edges) − 1 above."""
+    # A mode that lies on an edge goes above it, whichever way it rounds.
+    return torch.bucketize(k * (1 + 1e-12), k.new_tensor(edges), right=True) - 1
+
+
+@lru_cache(maxsize=32)
+def binning(
+    geometry: Geometry, edges: tuple[tuple[float, ...], ...], device: torch.device
+) -> Binning:
+    """Spherical bins for one set of edges, or cylindrical ones for edges in k⊥ and k∥."""
+    k_perp, k_par = fourier.cylindrical(geometry)
+    radii, ring = k_perp.flatten().unique(return_inverse=True)
+    kept = geometry.kept_modes().flatten(0, 1).float()
+    modes = _by_ring(kept, ring, len(radii)) * fourier.multiplicity(geometry.shape[2])
+    k_perp, k_par = torch.broadcast_tensors(radii[:, None], k_par)
+    k = (k_perp**2 + k_par**2).sqrt()
+    axes = {"k": k} if len(edges) == 1 else {"k_perp": k_perp, "k_par": k_par}
+
+    index, inside, count = torch.zeros_like(k).long(), modes > 0, 1
+    for values, axis_edges in zip(axes.values(), edges, strict=True):
+        along, size = bin_of(values, axis_edges), len(axis_edges) - 1
+        inside &= (along >= 0) & (along < size)
+        index, count = index * size + along, count * size
+    index = index.where(inside, count)
+
+    def total(values: Tensor) -> Tensor:
+        return index.flatten().bincount(values.flatten(), minlength=count + 1)[:count]
+
+    in_bin = total(modes)
+    filled = in_bin > 0
+    if len(edges) == 1 and not filled.all():
+        raise empty_bins(geometry, edges[0], filled)
+    if not filled.any():
+        raise InputError(f"no bin of k_perp_edges and k_par_edges holds a mode; {_reach(geometry)}")
+    bins = {name: (total(values * modes) / in_bin)[filled] for name, values in axes.items()}
+    bins["modes"] = in_bin[filled].round().long()
+    if len(edges) == 2:
+        cell, size = filled.nonzero().flatten(), len(edges[1]) - 1
+        bins |= {"k_perp_bin": cell // size, "k_par_bin": cell % size}
+    renumbered = torch.cat([filled.cumsum(0) - 1, filled.sum()[None]])[index]
+    weight = (fourier.multiplicity(geometry.shape[2]) / in_bin[index.clamp(max=count - 1)]).where(inside, 0)
+    mask = kept.repeat_interleave(2, -1).to(device) if geometry.filters else None
+    return Binning(mask, ring.to(device), renumbered.to(device), weight.to(device), bins)
+
+
+def empty_bins(geometry: Geometry, edges: tuple[float, ...], filled: Tensor) -> InputError:
+    """The refusal of spherical bins that hold no mode."""
+    empty = [f"[{edges[i]:.3g}, {edges[i + 1]:.3g})" for i in (~filled).nonzero().flatten().tolist()]
+    return InputError(
+        f"k_edges: no mode lies in {', '.join(empty)}; {_reach(geometry)}. Merge or drop those bins"
+    )
+
+
+def _reach(geometry: Geometry) -> str:
+    k = fourier.magnitude(geometry)[geometry.kept_modes()].unique()
+    steps = " and ".join(type(step).__name__.lower() for step in geometry.filters)
+    where = f"at z = {geometry.redshift:.2f}{f', after the {steps},' if steps else ''}"
+    if not len(k):
+        return f"{where} no mode is left"
+    lowest = ", ".join(f"{value:.3g}" for value in k[:3].tolist())
+    return f"{where} modes lie at k = {lowest}, ... up to {k[-1]:.3g}/Mpc"

@@ -1,0 +1,39 @@
+"""The cube itself on a coarser grid, for neural compressors."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from eorml.errors import InputError
+from eorml.geometry import Geometry
+from eorml.record import Count
+from eorml.summaries.base import Bins, Summary, grid_of
+
+
+class Maps(Summary):
+    """The mean brightness in mK in each cell of a coarser grid, flattened in C order.
+
+    Coarse cells need not hold a whole number of voxels. After a wedge the signal lies at high k∥,
+    so keep the line of sight fine. Bins: the centres `x_mpc`, `y_mpc` and `depth_mpc`.
+    """
+
+    kind: ClassVar[str] = "maps"
+    shape: tuple[Count, Count, Count]
+    """Of each section's map."""
+
+    def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
+        sizes = list(zip(geometry.shape, self.shape, strict=True))
+        if any(coarse > fine for fine, coarse in sizes):
+            raise InputError(f"shape {self.shape} is finer than the section's, {geometry.shape}")
+        x, y, z = (_shares(fine, coarse).to(fields[0]) for fine, coarse in sizes)
+        maps = (x @ fields[0].flatten(2)).unflatten(2, geometry.shape[1:])
+        centres = [(torch.arange(coarse) + 0.5) * geometry.cell_mpc * fine / coarse for fine, coarse in sizes]
+        bins = grid_of(x_mpc=centres[0], y_mpc=centres[1], depth_mpc=centres[2])
+        return (y @ maps @ z.T).flatten(1), bins
+
+
+def _shares(fine: int, coarse: int) -> Tensor:
+    """(coarse, fine): the share of each coarse cell that each voxel fills."""
+    edges = torch.linspace(0, fine, coarse + 1, dtype=torch.float64)
+    return (edges[:, None] - torch.arange(fine)).clamp(0, 1).diff(dim=0) * coarse / fine

@@ -1,0 +1,86 @@
+"""Tables of numbers in text files, as people and spreadsheets save them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from eorml.errors import InputError
+
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class TextTable:
+    path: Path
+    header: list[str]
+    """The last line of words above the data, in lower case; empty unless it has a word a column."""
+    rows: dict[int, list[str]]
+    """Cells by line number."""
+
+    @property
+    def width(self) -> int:
+        return len(next(iter(self.rows.values())))
+
+    def find(self, *patterns: str) -> list[int] | None:
+        """The first column whose name matches each pattern, if every pattern has one."""
+        found = [
+            next((i for i, name in enumerate(self.header) if re.match(f"({pattern})($|[^a-z])", name)), -1)
+            for pattern in patterns
+        ]
+        return None if -1 in found else found
+
+    def unit(self, column: int, scales: dict[str, float]) -> float:
+        """The scale of the unit in a column's name, such as "freq (GHz)"; 1 if it names none."""
+        words = re.findall("[a-z]+", self.header[column]) if self.header else []
+        return next((scales[word] for word in words[1:] if word in scales), 1.0)
+
+    def numbers(self, columns: list[int]) -> np.ndarray:
+        """(rows, columns) values."""
+        for line, cells in self.rows.items():
+            for column in columns:
+                if not NUMBER.fullmatch(cells[column]):
+                    raise InputError(
+                        f"{self.path}, line {line}: '{cells[column]}' is not a number; "
+                        "write numbers such as -1234.5"
+                    )
+        return np.array([[float(cells[c]) for c in columns] for cells in self.rows.values()])
+
+
+def read_table(path: Path) -> TextTable:
+    """Read cells parted by commas, semicolons, tabs or spaces, below any titles and a header."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    above: list[list[str]] = []
+    rows: dict[int, list[str]] = {}
+    for line, content in enumerate(text.replace("−", "-").splitlines(), 1):
+        data, _, comment = content.partition("#")
+        cells = _cells(data)
+        # Numbers with a decimal comma count as data here, so that they are refused by name.
+        numeric = sum(bool(NUMBER.fullmatch(cell.replace(",", "."))) for cell in cells)
+        if cells and (rows or (numeric >= 2 and 2 * numeric >= len(cells))):
+            rows[line] = cells
+        elif not rows and (words := cells or _cells(comment.replace("#", ""))):
+            above.append([word.lower() for word in words])
+    if not rows:
+        raise InputError(f"{path} has no rows of numbers; save it as a table of text")
+    first, width = next((line, len(cells)) for line, cells in rows.items())
+    for line, cells in rows.items():
+        if len(cells) != width:
+            raise InputError(
+                f"{path}: line {line} has {len(cells)} values but line {first} has {width}; "
+                "mend it, or start it with # to leave it out"
+            )
+    return TextTable(path, next((words for words in above[::-1] if len(words) == width), []), rows)
+
+
+def _cells(line: str) -> list[str]:
+    separator = next((mark for mark in ";\t," if mark in line.strip()), None)
+    # A unit in brackets belongs to the name before it.
+    parts = line.split(separator) if separator else re.sub(r"\s+(?=[(\[])", "", line).split()
+    return [cell for part in parts if (cell := part.strip().strip('"').strip())]
