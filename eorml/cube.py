@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,6 +81,19 @@ class Cube:
             brightness_mk=brightness_mk, neutral_fraction=neutral_fraction, geometry=geometry
         )
         return cube
+
+    @classmethod
+    def stack(cls, cubes: Sequence[Cube]) -> Cube:
+        """A batch of cubes that share a geometry."""
+        geometry = cubes[0].geometry
+        if other := next((cube for cube in cubes if cube.geometry != geometry), None):
+            raise InputError(
+                f"a batch shares one grid, redshift, cosmology and filtering, but {cubes[0]} and "
+                f"{other} do not; take them one at a time"
+            )
+        truths = [cube.neutral_fraction for cube in cubes if cube.neutral_fraction is not None]
+        brightness = torch.stack([cube.brightness_mk for cube in cubes])
+        return cls.on(geometry, brightness, torch.stack(truths) if len(truths) == len(cubes) else None)
 
     @property
     def cell_mpc(self) -> float:

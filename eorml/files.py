@@ -142,7 +142,7 @@ def claim(folder: Path, marker: str) -> Iterator[None]:
                 f"{folder} holds something else ('{foreign[0]}', and no {marker}); "
                 "choose a new or empty folder"
             )
-    lock = FileLock(folder / LOCK, timeout=0)
+    lock = FileLock(folder / LOCK, timeout=1)  # Long enough for `eorml status` to let go.
     try:
         with scratch(folder):
             lock.acquire()

@@ -65,6 +65,7 @@ def _rising(values: tuple[float, ...]) -> tuple[float, ...]:
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 Count = Annotated[int, Field(ge=1)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_plain), Field(min_length=1)]
 Sizes = Annotated[tuple[NonNegative, ...], BeforeValidator(_plain), Field(min_length=1)]

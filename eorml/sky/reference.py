@@ -28,6 +28,7 @@ from eorml.sky.request import Cone, Request
 
 VERSION = py21cmfast.__version__
 STRUCTS = ("cosmo_params", "simulation_options", "matter_options", "astro_options", "astro_params")
+SEEDING_BYTES = 537e6  # 21cmFAST draws its generator's seed from a list of 2**27 integers.
 DEFAULT_LOWEST_NODE = 5.5  # Where 21cmFAST ends its own list of nodes.
 
 Inputs = Any  # py21cmfast.InputParameters
@@ -109,6 +110,19 @@ def physics(inputs: Inputs, dvdr: bool) -> Physics:
 
 def cosmology(inputs: Inputs) -> FLRW:
     return inputs.cosmo_params.cosmo
+
+
+def peak_bytes(request: Request, values: Mapping[str, Any]) -> float:
+    """Roughly the memory of a run: the particle grids, each node's fields, and the light cone."""
+    with _quiet():
+        inputs = build_inputs(request, values)
+    particles, cells = inputs.simulation_options.DIM**3, request.cells**3
+    nodes = max(1, len(inputs.node_redshifts))
+    boxes = 2 * nodes + (100 if inputs.astro_options.USE_TS_FLUCT else 20)
+    if inputs.matter_options.lagrangian_source_grid:
+        boxes += 8 * nodes
+    cone = 12 * request.cells**2 * (request.slices or 0)
+    return 100e6 + max(SEEDING_BYTES, 4 * (7 * particles + boxes * cells + cone))
 
 
 def _cone(request: Request, inputs: Inputs) -> Cone:

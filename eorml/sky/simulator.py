@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-import torch
 from astropy.cosmology import FLRW
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -19,7 +18,7 @@ from eorml.cube import Cube
 from eorml.errors import InputError
 from eorml.geometry import Geometry
 from eorml.prior import Prior
-from eorml.record import Interval, NonNegative, Positive, Record
+from eorml.record import Device, Interval, NonNegative, Positive, Record
 from eorml.sky.fast import engine as fast
 from eorml.sky.fast.settings import require_variable, resolved, split_inputs
 from eorml.sky.parameters import OURS, Physics, canonical, canonical_inputs
@@ -64,7 +63,7 @@ class Simulator(Record):
     """With "21cmfast", the torch engine starts from 21cmFAST's realisation of the seed."""
     tables: Path | None = None
     """A file from `save_tables`, for a cosmology other than the default without 21cmFAST."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: Device = "auto"
     """Where the torch engine runs."""
     cache_gb: NonNegative = 2.0
     """The most that the torch engine keeps of the latest seed's fields."""
@@ -113,13 +112,7 @@ class Simulator(Record):
             )
             return cube if batched else cube[0]
         cubes = [_reference().simulate(requests[0], row, seed) for row in values]
-        if any(cube.geometry != cubes[0].geometry for cube in cubes):
-            raise InputError("the skies of a batch share one cosmology; make one call for each")
-        if not batched:
-            return cubes[0]
-        brightness = torch.stack([cube.brightness_mk for cube in cubes])
-        neutral = torch.stack([cube.neutral_fraction for cube in cubes])
-        return Cube.on(cubes[0].geometry, brightness, neutral)
+        return Cube.stack(cubes) if batched else cubes[0]
 
     def geometry(self, parameters: Mapping[str, Any] | None = None) -> Geometry:
         """The grid of the sky with these parameters, without simulating it."""
@@ -159,6 +152,14 @@ class Simulator(Record):
     def batches(self, names: tuple[str, ...]) -> bool:
         """Whether one call with many values of these parameters beats a call for each."""
         return self.engine == "torch" and "redshift" not in names
+
+    def peak_bytes(self, parameters: Mapping[str, Any], batch: int) -> float:
+        """Roughly the most memory that a call takes, leaving out the torch engine's cache."""
+        request, values = self._resolve(parameters)
+        if self.engine == "torch":
+            sky_bytes = 8 * batch * self.geometry(parameters).voxels
+            return sky_bytes + fast.peak_bytes(request, split_inputs(request, [values], self.tables)[0])
+        return _reference().peak_bytes(request, values)
 
     def save_tables(self, path: str | Path) -> None:
         """Write the torch engine's cosmological tables, to pass as `tables` on another machine."""

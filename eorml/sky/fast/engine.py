@@ -135,6 +135,12 @@ def simulate(
     return Cube.on(layout.geometry, brightness, neutral)
 
 
+def peak_bytes(request: Request, settings: Settings) -> float:
+    """Roughly the working memory: six copies of the particle grid, and each node's halo table."""
+    nodes = len(_layout(request, settings, torch.device("cpu")).nodes)
+    return 24 * (settings.refinement * request.cells) ** 3 + 3e6 * nodes
+
+
 @lru_cache(maxsize=8)
 def _layout(request: Request, settings: Settings, device: torch.device) -> _Layout:
     cosmology, cells = settings.cosmology, request.cells

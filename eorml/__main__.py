@@ -1,0 +1,3 @@
+from eorml.cli import main
+
+main()

@@ -1,0 +1,108 @@
+"""What a worker does with a run of simulations: make or read the skies, observe them, store them."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eorml.arrays import require_finite
+from eorml.campaign import store
+from eorml.campaign.campaign import SKY_COLUMNS, sky_row, stored_sky
+from eorml.campaign.design import Design
+from eorml.campaign.process import Attempts
+from eorml.cube import Cube
+from eorml.errors import InputError
+from eorml.forward import ForwardModel, require_cube
+from eorml.sky.simulator import Simulator
+from eorml.summaries.combined import measure
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    indices: range
+    source: store.Shard | None = None
+    """Where the skies are stored, if they need no simulating."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    shard: store.Shard
+    causes: list[str]
+    """Of the simulations that failed."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    design: Design
+    model: ForwardModel
+    summary: Callable[[Cube], Any] | None
+    """None stores the clean skies."""
+
+    def __call__(self, task: Task, attempts: Attempts) -> Outcome:
+        began, rows = time.perf_counter(), []
+        for index, row, sky in (self._stored if task.source else self._simulated)(task, attempts):
+            result = sky
+            if isinstance(sky, Cube):
+                result = attempts.make(f"result {index}", partial(self._result, sky, row))
+            blank = {"mean_neutral_fraction": np.nan, "failure": ""}
+            rows.append(row | blank | ({"failure": result} if isinstance(result, str) else result))
+        shard = store.write(self.folder, task.indices.start, rows)
+        causes = [row["failure"] for row in rows if row["failure"]]
+        return Outcome(shard, causes, time.perf_counter() - began)
+
+    def _result(self, sky: Cube, row: Row) -> Row:
+        if sky.batch_shape:
+            raise InputError(f"the simulator returned a batch, {sky}; return one sky")
+        require_finite(sky.brightness_mk, "brightness_mk")
+        result: Row = {}
+        if sky.neutral_fraction is not None:
+            result["mean_neutral_fraction"] = float(sky.neutral_fraction.mean())
+        if self.summary is None:
+            return result | sky_row(sky)
+        observed = self.model.observe(sky, seed=int(row["noise_seed"]))
+        values = measure(self.summary, observed).values.detach().float()
+        require_finite(values, "the summary")
+        return result | {"summary": values.cpu().numpy()}
+
+    def _simulated(self, task: Task, attempts: Attempts) -> Iterator[tuple[int, Row, Cube | str]]:
+        design, sky = self.design, self.model.sky
+        names, group = design.prior.names, design.per_seed
+        batched = isinstance(sky, Simulator) and sky.batches(names)
+        if isinstance(sky, Simulator) and sky.engine == "torch" and (batched or group == 1):
+            sky = sky.replace(cache_gb=0)  # Each seed is visited once.
+
+        def simulate(theta: np.ndarray, seed: int) -> Cube:
+            return require_cube(sky(dict(zip(names, theta.T.tolist(), strict=True)), seed=seed), sky)
+
+        parameters = design.parameters(task.indices)
+        for first in task.indices[::group]:
+            thetas, seed = parameters[first - task.indices.start :][:group], design.sky_seed(first)
+            # A seed's batch is always whole, so its rounding cannot depend on how work was shared.
+            batch = None
+            if batched and group > 1:
+                batch = attempts.make(f"batch {first}", partial(simulate, thetas, seed), group)
+            for index, theta in enumerate(thetas, first):
+                row = {"parameters": theta, "seed": seed, "noise_seed": design.noise_seed(index)}
+                if isinstance(batch, Cube):
+                    yield index, row, batch[index - first]
+                else:
+                    yield index, row, attempts.make(f"sky {index}", partial(simulate, theta, seed))
+
+    def _stored(self, task: Task, attempts: Attempts) -> Iterator[tuple[int, Row, Cube | str]]:
+        assert task.source
+        rows = slice(task.indices.start - task.source.start, task.indices.stop - task.source.start)
+        with task.source.open() as file:
+            known = {name: file[name][rows] for name in ("parameters", "seed", "noise_seed")}
+            failures = file["failure"][rows]
+            skies = {name: file[name][rows] for name in SKY_COLUMNS if name in file}
+        for at, index in enumerate(task.indices):
+            sky = failures[at].decode(errors="replace") or stored_sky(skies, at)
+            yield index, {name: column[at] for name, column in known.items()}, sky

@@ -1,0 +1,157 @@
+"""A campaign's files. Each holds a run of consecutive simulations and never changes.
+
+A file is named `<first>-<one past last>-<CRC-32>.h5`, so a listing tells what is done, and any
+damaged byte can be found. Workers write a small file for each task and later merge them.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from eorml import files
+from eorml.errors import InputError, StorageError
+
+MANIFEST = "campaign.json"
+NAME = re.compile(r"(\d{9})-(\d{9})-([0-9a-f]{8})\.h5")
+TEXT = "S512"
+CHUNK_BYTES = 2**18
+COPY_BYTES = 2**23
+
+
+@dataclass(frozen=True, order=True)
+class Shard:
+    start: int
+    stop: int
+    path: Path
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def intact(self) -> bool:
+        return self.path.stem.endswith(_checksum(self.path))
+
+    @contextmanager
+    def open(self) -> Iterator[h5py.File]:
+        try:
+            with files.open_hdf5(self.path, "simulations") as (file, _):
+                yield file
+        except StorageError as error:
+            raise StorageError(f"{error}. Running the campaign again redoes it") from error
+
+
+def list_shards(folder: Path) -> list[Shard]:
+    names = ((NAME.fullmatch(path.name), path) for path in folder.iterdir())
+    return sorted(Shard(int(name[1]), int(name[2]), path) for name, path in names if name)
+
+
+def without_overlaps(shards: Iterable[Shard]) -> list[Shard]:
+    """The shards to read. A merge that was interrupted leaves its parts beside its result."""
+    kept: list[Shard] = []
+    for shard in sorted(shards, key=lambda shard: (shard.start, -shard.stop)):
+        if not kept or shard.start >= kept[-1].stop:
+            kept.append(shard)
+    return kept
+
+
+def gaps(shards: Sequence[Shard], size: int) -> list[range]:
+    """The simulations below `size` that are still to do."""
+    starts, stops = [0, *(s.stop for s in shards)], [*(s.start for s in shards), size]
+    return [gap for a, b in zip(starts, stops, strict=True) if (gap := range(a, min(b, size)))]
+
+
+def write(folder: Path, start: int, rows: Sequence[Mapping[str, Any]]) -> Shard:
+    """Store rows of named values. Where a row lacks a column, it reads as NaN or empty."""
+    with _new_shard(folder, start, start + len(rows)) as (file, made):
+        for name in sorted({name for row in rows for name in row}):
+            present = {i: _as_array(row[name]) for i, row in enumerate(rows) if name in row}
+            _require_one_shape(name, [value.shape for value in present.values()])
+            example = next(iter(present.values()))
+            column = np.full((len(rows), *example.shape), _blank(example.dtype), example.dtype)
+            for index, value in present.items():
+                column[index] = value
+            _create(file, name, column.shape, column.dtype)[...] = column
+    return made[0]
+
+
+def merge(parts: Sequence[Shard]) -> Shard:
+    """Replace consecutive shards by one, in bounded memory."""
+    start, stop = parts[0].start, parts[-1].stop
+    with _new_shard(parts[0].path.parent, start, stop) as (file, made), ExitStack() as stack:
+        sources = [stack.enter_context(h5py.File(part.path, "r", locking=False)) for part in parts]
+        for name in sorted({name for source in sources for name in source}):
+            pieces = {
+                part.start - start: source[name]
+                for part, source in zip(parts, sources, strict=True)
+                if name in source
+            }
+            _require_one_shape(name, [piece.shape[1:] for piece in pieces.values()])
+            example = next(iter(pieces.values()))
+            column = _create(file, name, (stop - start, *example.shape[1:]), example.dtype)
+            step = max(1, COPY_BYTES * len(example) // example.nbytes)
+            for offset, piece in pieces.items():
+                for row in range(0, len(piece), step):
+                    block = piece[row : row + step]
+                    column[offset + row : offset + row + len(block)] = block
+    for part in parts:
+        part.path.unlink()
+    return made[0]
+
+
+@contextmanager
+def _new_shard(folder: Path, start: int, stop: int) -> Iterator[tuple[h5py.File, list[Shard]]]:
+    """A file to fill, and a list that holds its `Shard` once the block has finished."""
+    made: list[Shard] = []
+    with files.scratch(folder) as temporary:
+        with files.new_hdf5(temporary, "simulations", {"start": start, "stop": stop}) as file:
+            yield file, made
+        path = folder / f"{start:09d}-{stop:09d}-{_checksum(temporary)}.h5"
+        files.publish(temporary, path)
+        made.append(Shard(start, stop, path))
+
+
+def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype) -> h5py.Dataset:
+    row_bytes = dtype.itemsize * int(np.prod(shape[1:]))
+    chunks = [min(shape[0], max(1, CHUNK_BYTES // row_bytes)), *shape[1:]]
+    if row_bytes > 2**30:
+        chunks[1] = 1  # HDF5 chunks must stay under 4 GB.
+    repetitive = dtype.kind == "S" or name == "redshifts"
+    return file.create_dataset(
+        name,
+        shape,
+        dtype,
+        chunks=tuple(chunks),
+        fletcher32=True,
+        compression="gzip" if repetitive else None,
+        fillvalue=None if dtype.kind == "S" else _blank(dtype),
+    )
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return np.array(value.encode(), TEXT) if isinstance(value, str) else np.asarray(value)
+
+
+def _blank(dtype: np.dtype) -> Any:
+    return {"f": np.nan, "S": b""}.get(dtype.kind, 0)
+
+
+def _require_one_shape(name: str, shapes: list[tuple[int, ...]]) -> None:
+    if len(distinct := sorted(set(shapes))) > 1:
+        raise InputError(
+            f"{name} has shape {distinct[0]} in one simulation and {distinct[1]} in another; "
+            "a campaign needs one shape for all"
+        )
+
+
+def _checksum(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"

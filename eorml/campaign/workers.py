@@ -1,0 +1,142 @@
+"""Where tasks run: on a local pool, or on every rank of an MPI job."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import Any, Self
+
+import psutil
+
+from eorml.campaign.process import Child
+from eorml.errors import InputError
+
+# How Open MPI, MPICH with its relatives, and srun say how many copies they started.
+LAUNCHED = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+_children: dict[int, Child] = {}
+
+
+def in_child(job: bytes, task: Any, time_limit_s: float) -> Any:
+    """Run a task in the calling thread's own child process."""
+    return _children.setdefault(threading.get_ident(), Child()).run(job, task, time_limit_s)
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _world() -> Any:
+    """The MPI communicator, if a launcher started several copies of this program."""
+    launched = max(int(os.environ.get(name, 0)) for name in LAUNCHED)
+    if launched < 2 and "PMIX_RANK" not in os.environ:
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"started under MPI, but mpi4py cannot load ({str(error).splitlines()[0]}); "
+            "run `eorml doctor`"
+        ) from None
+    if MPI.COMM_WORLD.size > 1:
+        return MPI.COMM_WORLD
+    if launched > 1 or int(os.environ["PMIX_RANK"]):
+        raise InputError(
+            "the launcher started several copies, but each thinks that it is alone: it does not "
+            f"belong to the MPI that mpi4py uses ({' '.join(MPI.Get_library_version().split()[:3])}). "
+            "Use that MPI's mpiexec; `eorml doctor` shows it"
+        )
+    return None
+
+
+class Workers:
+    """A context in which the root hands tasks to whichever worker is free.
+
+    Under `mpiexec` every rank, the root too, is one worker, and ranks other than the root serve
+    inside `__enter__` until the root leaves the block. Otherwise there are `count` local workers,
+    by default one for each core. Passing one to several `simulate` calls saves their start-up.
+    """
+
+    def __init__(self, count: int | None = None) -> None:
+        if count is not None and count < 1:
+            raise InputError(f"workers must be 1 or more, not {count}")
+        self._world = _world()
+        if self._world and (count or 1) > 1:
+            raise InputError("under mpiexec each rank is one worker; leave out the worker count")
+        self.is_root: bool = not self._world or self._world.rank == 0
+        self.count: int = self._world.size if self._world else count or usable_cores()
+        self.on_this_node = self.count
+        self._free: deque[Executor] = deque()
+        self._finished: SimpleQueue[tuple[Executor, Future[Any], Any]] = SimpleQueue()
+        self._threads: set[int] = set()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self._world:
+                from mpi4py import MPI
+                from mpi4py.futures import MPICommExecutor
+
+                self.on_this_node = self._world.allgather(node := MPI.Get_processor_name()).count(node)
+                self._threads.add(threading.get_ident())
+                stack.callback(self._close_children)
+                if remote := stack.enter_context(MPICommExecutor(self._world)):
+                    self._free += [remote] * (self.count - 1)
+            if self.is_root:
+                local = self.count - len(self._free)
+                pool = ThreadPoolExecutor(local, initializer=lambda: self._threads.add(threading.get_ident()))
+                self._free += [stack.enter_context(pool)] * local
+                stack.callback(self._close_children)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        if self._world and kind and not issubclass(kind, Exception):
+            self._world.Abort(130)  # Interrupted: do not wait for the other ranks' simulations.
+        self._stack.close()
+        for thread in self._threads:
+            _children.pop(thread, None)
+
+    def release(self) -> None:
+        """Free the memory of this process's idle workers. They start again when needed."""
+        self._close_children()
+        for thread in self._threads:
+            del _children[thread]
+
+    def _close_children(self) -> None:
+        for thread in list(self._threads):
+            _children.setdefault(thread, Child()).close()
+
+    @property
+    def idle(self) -> int:
+        return len(self._free)
+
+    @property
+    def busy(self) -> int:
+        return self.count - len(self._free)
+
+    def submit(self, label: Any, function: Callable[..., Any], *arguments: Any) -> None:
+        """Start a call on an idle worker."""
+        executor = self._free.pop()
+        future = executor.submit(function, *arguments)
+        future.add_done_callback(lambda done: self._finished.put((executor, done, label)))
+
+    def collect(self) -> tuple[Any, Any]:
+        """The label and result of the next call to finish."""
+        executor, future, label = self._finished.get()
+        self._free.append(executor)
+        return label, future.result()
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> dict[Any, Any]:
+        """Each item's result."""
+        results, waiting = {}, deque(items)
+        while waiting or self.busy:
+            while waiting and self.idle:
+                self.submit(waiting[0], function, waiting.popleft())
+            item, results[item] = self.collect()
+        return results

@@ -1,0 +1,1 @@
+"""Checks on a posterior: arrays in, records out."""

@@ -1,0 +1,1 @@
+"""Posteriors from simulated parameters and summaries."""

@@ -1,0 +1,26 @@
+"""How a posterior is fitted."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from eorml.record import Count, Device, Positive, Record
+
+FEWEST_SIMULATIONS = 10
+
+
+class Training(Record):
+    method: Literal["npe"] = "npe"
+    estimator: Literal["mixture", "flow"] = "mixture"
+    """A mixture of Gaussians, or a neural spline flow, in the prior's unbounded coordinates."""
+    components: Count = 8
+    """Of the mixture."""
+    hidden_features: Count = 64
+    batch_size: Count = 256
+    learning_rate: Positive = 2e-3
+    patience: Count = 20
+    """Epochs without a better held-out loss before training stops."""
+    max_epochs: Count = 1000
+    validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share of seeds that is held out to decide when to stop."""
+    device: Device = "auto"

@@ -1,0 +1,1 @@
+"""A recipe, and the stages that turn it into results."""

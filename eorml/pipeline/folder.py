@@ -1,0 +1,89 @@
+"""Where a run keeps what. Results that depend on settings are filed under a digest of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from eorml import files
+from eorml.campaign import store
+from eorml.campaign.campaign import RUN_FILE, Campaign
+from eorml.campaign.design import Design
+from eorml.campaign.identity import describe, fingerprint
+from eorml.campaign.run import require_same, sky_settings
+from eorml.errors import InputError
+from eorml.pipeline.recipe import Recipe
+
+POSTERIOR, RESULTS, REPORT, SAMPLES = "posterior.h5", "results.json", "report.html", "samples"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    recipe: Recipe
+
+    def skies(self, role: str) -> Path:
+        if role != "mock":
+            return self.path / "skies" / role
+        return self.path / "skies" / f"mock-{fingerprint(self._mock())}"
+
+    def summaries(self, role: str) -> Path:
+        observation = [describe(self.recipe.steps), describe(self.recipe.summary)]
+        return self.path / "summaries" / fingerprint(observation) / self.skies(role).name
+
+    def start(self) -> None:
+        """Record the recipe, refusing one whose skies would differ from those already here."""
+        recipe = self.recipe
+        design = Design(recipe.prior, recipe.seed, recipe.campaign.per_seed, "training")
+        settings = sky_settings(recipe.sky, design)
+        if (self.path / RUN_FILE).exists() and any(self.path.glob("s*/**/[tc]*/*.h5")):
+            require_same(self.path, files.read_json(self.path / RUN_FILE, "run")["skies"], settings)
+        campaigns = {}
+        for role in ("training", "calibration"):
+            if recipe.campaign.keep_skies:
+                campaigns[role] = self.skies(role)
+            campaigns[f"{role} summaries" if role in campaigns else role] = self.summaries(role)
+        content = {
+            "campaigns": {name: str(at.relative_to(self.path)) for name, at in campaigns.items()},
+            "skies": settings,
+            "recipe": describe(recipe.tables),
+        }
+        files.write_json(self.path / RUN_FILE, "run", content)
+
+    def _mock(self) -> Any:
+        recipe = self.recipe
+        return describe([recipe.mock_sky, recipe.truth, recipe.prior, recipe.seed])
+
+
+def status(path: Path) -> list[str]:
+    """How far the run or campaign in `path` has got, as lines of text. It may be running."""
+    if (path / store.MANIFEST).exists():
+        return [_activity(path), *_progress("simulations", path)]
+    if not (path / RUN_FILE).exists():
+        raise InputError(f"{path} holds no run; give the folder that was passed as --out")
+    run, lines = files.read_json(path / RUN_FILE, "run"), [_activity(path)]
+    for name, folder in run["campaigns"].items():
+        lines += _progress(name, path / folder)
+    if not (path / RESULTS).exists():
+        return [*lines, "results: none yet"]
+    current = files.read_json(path / RESULTS, "results")["recipe"] == run["recipe"]
+    return [*lines, f"results: {path / REPORT}" + ("" if current else " (of earlier settings)")]
+
+
+def _activity(path: Path) -> str:
+    try:
+        with FileLock(path / files.LOCK, timeout=0):
+            return f"{path}: not running"
+    except Timeout:
+        return f"{path}: running"
+    except OSError:
+        return f"{path}: read-only"
+
+
+def _progress(name: str, folder: Path) -> list[str]:
+    if not (folder / store.MANIFEST).exists():
+        return [f"{name}: not started"]
+    campaign = Campaign.open(folder, partial=True)
+    done = f"{name}: {campaign.size - campaign.missing} of {campaign.size} done, {len(campaign.failures)} failed"
+    return [done, *(f"    {count} × {cause}" for cause, count in campaign.causes().most_common(3))]

@@ -1,0 +1,177 @@
+"""The time, memory and disk that a run will need."""
+
+import math
+import os
+import resource
+import shutil
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import cloudpickle
+import psutil
+import torch
+
+from eorml import seeds
+from eorml.campaign.design import Design
+from eorml.campaign.job import Job, Outcome, Task
+from eorml.campaign.process import Child
+from eorml.errors import InputError, SimulationError
+from eorml.pipeline.recipe import Recipe
+from eorml.sky.simulator import Simulator
+
+PROCESS_BYTES = 350e6  # Python with torch and astropy loaded.
+OBSERVING_COPIES = 12  # Of a cube, at the peak of the telescope, wedge and summaries.
+ROW_BYTES = 100  # Parameters, seeds and bookkeeping.
+PROBE_SECONDS = 5.0
+TYPICAL_EPOCHS = 160
+FINISHING_SECONDS = 6.0  # Loading sbi, and drawing the report.
+
+
+@dataclass(frozen=True)
+class Plan:
+    workers: int
+    simulating_s: float
+    training_s: float
+    worker_bytes: float
+    disk_bytes: float
+
+    @property
+    def total_s(self) -> float:
+        return self.simulating_s + self.training_s + FINISHING_SECONDS
+
+    def __str__(self) -> str:
+        return (
+            f"time:   {_duration(self.total_s)} with {self.workers} workers, of which "
+            f"{_duration(self.simulating_s)} simulating and {_duration(self.training_s)} training\n"
+            f"memory: {_size(self.worker_bytes)} for each worker, and {_size(2 * PROCESS_BYTES)} besides\n"
+            f"disk:   {_size(self.disk_bytes)}"
+        )
+
+
+def _voxels(recipe: Recipe) -> int:
+    """Of each sky; zero for a user's simulator, whose grid is not known until it runs."""
+    return recipe.sky.geometry(recipe.truth).voxels if hasattr(recipe.sky, "geometry") else 0
+
+
+def worker_bytes(recipe: Recipe) -> float:
+    """A worker's peak memory, from the grid's size alone."""
+    skies = ((recipe.sky, recipe.campaign.per_seed), (recipe.mock_sky, 1))
+    peaks = [sky.peak_bytes(recipe.truth, batch) for sky, batch in skies if isinstance(sky, Simulator)]
+    return PROCESS_BYTES + 4 * _voxels(recipe) * OBSERVING_COPIES + max(peaks, default=0)
+
+
+def require_memory(recipe: Recipe, workers_here: int) -> None:
+    each = worker_bytes(recipe)
+    allowed_mb = float(os.environ.get("SLURM_MEM_PER_NODE", 0)) or math.inf
+    memory = min(psutil.virtual_memory().total, allowed_mb * 2**20) - PROCESS_BYTES
+    if each * workers_here > memory:
+        fit = int(memory // each)
+        raise InputError(
+            f"each worker needs about {_size(each)} and this node has {_size(memory)}; "
+            + (f"use at most {fit} workers on it" if fit else "lower sky.cells or campaign.per_seed")
+        )
+
+
+def require_disk(recipe: Recipe, folder: Path) -> None:
+    fields = 2 if isinstance(recipe.sky, Simulator) else 1
+    needed = _disk_bytes(recipe, 4 * _voxels(recipe) * fields, 0)
+    existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    needed -= sum(path.stat().st_size for path in folder.glob("skies/*/*.h5"))
+    if needed > (free := shutil.disk_usage(existing).free):
+        raise InputError(
+            f"the run needs {_size(needed)} more disk and {existing} has {_size(free)}; "
+            "set campaign.keep_skies = false, lower campaign.size, or use another disk"
+        )
+
+
+def plan(recipe: Recipe, workers: int) -> Plan:
+    """Predict a whole run, by timing a few of its simulations and a few epochs on this machine."""
+    require_memory(recipe, 1)
+    recipe.rehearse()
+    campaign, calibration = recipe.campaign, recipe.calibration
+    child = Child()
+    try:
+        with TemporaryDirectory() as scratch:
+            probe = _Probe(child, recipe, Path(scratch))
+            fresh = probe.seconds_each(1)
+            shared = probe.seconds_each(campaign.per_seed) if campaign.per_seed > 1 else fresh
+            measured = child.run(cloudpickle.dumps(_peak_bytes), None, 60)
+    finally:
+        child.close()
+    work = shared * campaign.size + fresh * calibration.size
+    return Plan(
+        workers,
+        probe.start_s + fresh + work / min(workers, campaign.size // campaign.per_seed),
+        _training_seconds(recipe, probe.entries),
+        max(measured, worker_bytes(recipe)),
+        _disk_bytes(recipe, probe.sky_bytes, probe.entries),
+    )
+
+
+class _Probe:
+    """Runs the recipe's own jobs in a worker."""
+
+    def __init__(self, child: Child, recipe: Recipe, folder: Path) -> None:
+        self.child, self.recipe, self.folder = child, recipe, folder
+        began = time.perf_counter()
+        with self._run(1, range(1), summarise=False).shard.open() as file:
+            self.sky_bytes = sum(column.nbytes for column in file.values() if column.ndim == 4)
+        self.start_s = time.perf_counter() - began
+        with self._run(1, range(1, 2)).shard.open() as file:
+            self.entries = file["summary"].shape[1]
+
+    def seconds_each(self, per_seed: int) -> float:
+        seconds, count, groups = 0.0, 0, 1
+        while seconds < PROBE_SECONDS and count < 1000:
+            start = count + 2 * per_seed
+            seconds += self._run(per_seed, range(start, start + groups * per_seed)).seconds
+            count += groups * per_seed
+            groups = max(1, int(count / per_seed / seconds))
+        return seconds / count
+
+    def _run(self, per_seed: int, indices: range, summarise: bool = True) -> Outcome:
+        recipe = self.recipe
+        # At the mock's θ, since a corner of the prior may crash or hang.
+        design = Design(recipe.prior, recipe.seed, per_seed, "training", tuple(recipe.truth.values()))
+        job = Job(self.folder, design, recipe.model, recipe.summary if summarise else None)
+        outcome = self.child.run(cloudpickle.dumps(job), Task(indices), recipe.campaign.time_limit_s)
+        if len(outcome.causes) == len(indices):
+            raise SimulationError(f"a trial at the mock's parameters failed: {outcome.causes[0]}")
+        return outcome
+
+
+def _peak_bytes(*_: object) -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _training_seconds(recipe: Recipe, entries: int) -> float:
+    from eorml.inference.fit import fit_posterior
+
+    rows = min(recipe.campaign.size, 4096)
+    theta = recipe.prior.sample(rows, seed=0)
+    x = seeds.normal((rows, entries), 0, "rehearsal", torch.device("cpu"))
+    for epochs in (1, 3):  # The first fit only warms up.
+        settings = recipe.inference.model_dump() | {"max_epochs": epochs}
+        began = time.perf_counter()
+        history = fit_posterior(recipe.prior, theta, x, seed=0, **settings).history
+    each = (time.perf_counter() - began) / history["epochs"] * recipe.campaign.size / rows
+    return each * min(TYPICAL_EPOCHS, 2 * recipe.inference.max_epochs)
+
+
+def _disk_bytes(recipe: Recipe, sky_bytes: float, entries: int) -> float:
+    count = recipe.campaign.size + recipe.calibration.size
+    kept = (count if recipe.campaign.keep_skies else 0) + 1
+    return kept * (sky_bytes + ROW_BYTES) + count * (4 * entries + ROW_BYTES) + 1.5e6
+
+
+def _size(count: float) -> str:
+    power = min(4, max(2, int(math.log10(max(count, 1)) // 3)))
+    return f"{count / 1000**power:.3g} {'MGT'[power - 2]}B"
+
+
+def _duration(seconds: float) -> str:
+    unit, length = ("s", 1) if seconds < 100 else ("min", 60) if seconds < 6000 else ("h", 3600)
+    return f"{seconds / length:.{0 if seconds / length >= 10 else 1}f} {unit}"
