@@ -52,6 +52,18 @@ def slabs(count: int, size: int, device: torch.device) -> list[slice]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
+def transposed(matrices: Tensor) -> Tensor:
+    """A contiguous copy with the last two axes swapped; torch is 7× faster on plain matrices."""
+    if matrices.device.type != "cpu" or matrices.requires_grad:
+        return matrices.mT.clone(memory_format=torch.contiguous_format)
+    result = matrices.new_empty(matrices.mT.shape)
+    for into, matrix in zip(
+        result[None].flatten(0, -3), matrices[None].flatten(0, -3), strict=True
+    ):
+        into.copy_(matrix.T)
+    return result
+
+
 def choose_device(name: str) -> torch.device:
     """The device called `name`; "auto" is CUDA where there is one."""
     available = torch.cuda.is_available()

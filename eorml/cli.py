@@ -33,7 +33,9 @@ def run(
     recipe: RecipePath,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run is kept.")],
     overrides: Overrides = None,
-    until: Annotated[str, typer.Option(metavar="STAGE", help="simulate, summarize, train or report.")] = "report",
+    until: Annotated[
+        str, typer.Option(metavar="STAGE", help="simulate, summarize, train or report.")
+    ] = "report",
     workers: WorkerCount = None,
 ) -> None:
     """Run a recipe, or resume it. Also works under mpiexec."""
@@ -46,7 +48,9 @@ def run(
                 return
             from eorml.pipeline.run import run as run_recipe
 
-            results = run_recipe(recipe, out, overrides=overrides or (), until=until, workers=started)
+            results = run_recipe(
+                recipe, out, overrides=overrides or (), until=until, workers=started
+            )
     except KeyboardInterrupt:
         print("\nStopped. Finished work is kept, and the same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None

@@ -93,7 +93,9 @@ class Cube:
             )
         truths = [cube.neutral_fraction for cube in cubes if cube.neutral_fraction is not None]
         brightness = torch.stack([cube.brightness_mk for cube in cubes])
-        return cls.on(geometry, brightness, torch.stack(truths) if len(truths) == len(cubes) else None)
+        return cls.on(
+            geometry, brightness, torch.stack(truths) if len(truths) == len(cubes) else None
+        )
 
     @property
     def cell_mpc(self) -> float:

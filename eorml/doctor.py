@@ -17,7 +17,8 @@ C_LIBRARIES = (
     else "sudo apt-get install libgsl-dev libfftw3-dev"
 )
 PACKAGES = {
-    "torch": "import torch; print('with', torch.cuda.get_device_name() if torch.cuda.is_available() else 'no CUDA device')",
+    "torch": "from torch import cuda; "
+    "print('with', cuda.get_device_name() if cuda.is_available() else 'no CUDA device')",
     "21cmFAST": "import eorml.sky.reference",
     "sbi": "import sbi.inference",
     "tools21cm": "from eorml.instrument.layouts import preset; preset('ska-aa4')",
@@ -45,7 +46,9 @@ class Finding:
 
     def __str__(self) -> str:
         state = "ok" if not self.mend else "optional" if self.optional else "BROKEN"
-        return f"{state:9}{self.name:11}{self.detail}" + (f"\n{'':20}mend: {self.mend}" if self.mend else "")
+        return f"{state:9}{self.name:11}{self.detail}" + (
+            f"\n{'':20}mend: {self.mend}" if self.mend else ""
+        )
 
 
 def examine() -> Iterator[Finding]:
@@ -78,12 +81,18 @@ def _package(name: str) -> Finding:
 def _mpi() -> Finding:
     beside = shutil.which("mpiexec", path=Path(sys.executable).parent)
     if not (launcher := shutil.which("mpiexec") or beside):
-        return Finding("MPI", "no mpiexec; only runs across nodes need it", f"{PIP} mpi4py mpich", True)
+        return Finding(
+            "MPI", "no mpiexec; only runs across nodes need it", f"{PIP} mpi4py mpich", True
+        )
     works, detail = _try(launcher, "-n", "2", sys.executable, "-c", MPI_SIZE)
     if not works:
         return Finding("MPI", f"{launcher}: {detail}", f"{PIP} mpi4py", True)
     size, _, library = detail.partition(" ")
     if size == "2":
         return Finding("MPI", f"{library}, launched by {launcher}")
-    mend = f"launch with {beside}" if beside and beside != launcher else f"{PIP} --force-reinstall --no-binary mpi4py mpi4py"
+    mend = (
+        f"launch with {beside}"
+        if beside and beside != launcher
+        else f"{PIP} --force-reinstall --no-binary mpi4py mpi4py"
+    )
     return Finding("MPI", f"{launcher} does not belong to mpi4py's {library}", mend, True)

@@ -1,10 +1,11 @@
 """How eorml writes its own files: by atomic rename, with a format version and provenance."""
 
+import io
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -30,42 +31,34 @@ def versions() -> dict[str, str]:
 
 
 @contextmanager
-def scratch(folder: Path) -> Iterator[Path]:
-    """A temporary name in `folder`, to write to and then `publish`. It never outlives the block."""
-    temporary = folder / f"{TEMPORARY}{uuid.uuid4().hex}"
+def writing_in(folder: Path) -> Iterator[None]:
+    """Make `folder`, and explain a failure to write there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        yield temporary
-    except StorageError:
-        raise
+        yield
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else str(error)
         raise StorageError(
-            f"cannot write in {folder}: {cause}. Finished work is safe; mend this and run again"
+            f"cannot write in {folder}: {error.strerror}. Finished work is safe; "
+            "mend this and run again"
         ) from error
-    finally:
-        if temporary.exists():
-            temporary.unlink()
 
 
-def publish(temporary: Path, path: Path) -> None:
-    """Give a finished file its name, once its bytes are on the disk."""
-    with temporary.open("rb") as file:
-        os.fsync(file.fileno())
-    temporary.replace(path)
-
-
-@contextmanager
-def atomic(path: str | Path) -> Iterator[Path]:
-    """A temporary path that becomes `path` if the block finishes."""
-    with scratch(Path(path).parent) as temporary:
-        yield temporary
-        publish(temporary, Path(path))
+def write_bytes(path: str | Path, content: bytes | memoryview) -> None:
+    """Write a file that takes its name only once all of it is on the disk."""
+    temporary = Path(path).with_name(f"{TEMPORARY}{uuid.uuid4().hex}")
+    with writing_in(temporary.parent):
+        try:
+            with temporary.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def write_text(path: str | Path, text: str) -> None:
-    with atomic(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+    write_bytes(path, text.encode())
 
 
 def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,13 +85,18 @@ def read_json(path: str | Path, kind: str) -> dict[str, Any]:
         raise StorageError(f"cannot read {path} as an eorml {kind} file: {error}") from error
 
 
-@contextmanager
-def new_hdf5(path: Path, kind: str, description: Mapping[str, Any]) -> Iterator[h5py.File]:
-    """Create an HDF5 file whose `description` attribute is JSON. Any HDF5 from 1.10 reads it."""
-    # Through a Python file a full disk is an OSError; HDF5's own driver can crash on closing.
-    with path.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+def hdf5_image(
+    kind: str, description: Mapping[str, Any], fill: Callable[[h5py.File], None]
+) -> memoryview:
+    """The bytes of an HDF5 file (version 1.10) whose `description` attribute is JSON.
+
+    It is built in memory, because HDF5 can crash the process when it meets a full disk.
+    """
+    image = io.BytesIO()
+    with h5py.File(image, "w", libver=("v110", "v110")) as file:
         file.attrs["description"] = json.dumps(_stamped(kind, description))
-        yield file
+        fill(file)
+    return image.getbuffer()
 
 
 @contextmanager
@@ -106,8 +104,10 @@ def open_hdf5(path: str | Path, kind: str) -> Iterator[tuple[h5py.File, dict[str
     """Open one of our HDF5 files, and its description."""
     try:
         # Finished files never change, and many cluster file systems refuse HDF5's locks.
-        with h5py.File(path, "r", locking=False) as file:
+        with Path(path).open("rb") as raw, h5py.File(raw, "r") as file:
             yield file, _checked(path, kind, json.loads(file.attrs.get("description", "null")))
+    except StorageError:
+        raise
     except FileNotFoundError:
         raise StorageError(f"{path} does not exist") from None
     except (OSError, KeyError) as error:
@@ -118,9 +118,12 @@ def save_arrays(
     path: str | Path, kind: str, description: Mapping[str, Any], arrays: Mapping[str, Any]
 ) -> None:
     """Write named arrays, each with a checksum, and their description."""
-    with atomic(path) as temporary, new_hdf5(temporary, kind, description) as file:
+
+    def fill(file: h5py.File) -> None:
         for name, values in arrays.items():
             file.create_dataset(name, data=values, fletcher32=values.ndim > 0 and values.size > 0)
+
+    write_bytes(path, hdf5_image(kind, description, fill))
 
 
 def load_arrays(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -143,15 +146,10 @@ def claim(folder: Path, marker: str) -> Iterator[None]:
                 "choose a new or empty folder"
             )
     lock = FileLock(folder / LOCK, timeout=1)  # Long enough for `eorml status` to let go.
-    try:
-        with scratch(folder):
-            lock.acquire()
-    except StorageError as error:
-        if isinstance(error.__cause__, Timeout):
-            raise InputError(
-                f"another run is writing to {folder}; wait for it, or choose another folder"
-            ) from None
-        raise
+    with writing_in(folder), suppress(Timeout):
+        lock.acquire()
+    if not lock.is_locked:
+        raise InputError(f"another run is writing to {folder}; wait, or choose another folder")
     try:
         for leftover in folder.glob(f"{TEMPORARY}*"):
             leftover.unlink(missing_ok=True)

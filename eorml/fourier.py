@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from eorml import seeds
+from eorml.arrays import transposed
 from eorml.geometry import Geometry
 
 SPACE = (-3, -2, -1)
-SKY = (-3, -2)
 
 
 def mode_numbers(size: int, *, half: bool = False) -> Tensor:
@@ -28,7 +28,9 @@ def cylindrical(geometry: Geometry) -> tuple[Tensor, Tensor]:
     """k⊥ of shape (x, y, 1) and k∥ of shape (slices // 2 + 1,)."""
     x, y, slices = geometry.shape
     kx, ky = wavenumbers(x, geometry.cell_mpc), wavenumbers(y, geometry.cell_mpc)
-    return (kx[:, None, None] ** 2 + ky[:, None] ** 2).sqrt(), wavenumbers(slices, geometry.cell_mpc, half=True)
+    return (kx[:, None, None] ** 2 + ky[:, None] ** 2).sqrt(), wavenumbers(
+        slices, geometry.cell_mpc, half=True
+    )
 
 
 def magnitude(geometry: Geometry) -> Tensor:
@@ -41,6 +43,16 @@ def multiplicity(size: int) -> Tensor:
     """How many modes of the full transform each mode of a halved axis stands for."""
     numbers = mode_numbers(size, half=True)
     return torch.where((numbers == 0) | (2 * numbers == size), 1.0, 2.0).double()
+
+
+def as_channels(brightness: Tensor) -> Tensor:
+    """(..., x, y, slices) copied to (..., slices, x, y), where sky transforms are fastest."""
+    return transposed(brightness.flatten(-3, -2)).unflatten(-1, brightness.shape[-3:-1])
+
+
+def from_channels(images: Tensor) -> Tensor:
+    """The inverse of `as_channels`."""
+    return transposed(images.flatten(-2)).unflatten(-2, images.shape[-2:])
 
 
 def mirrored(modes: Tensor, axes: tuple[int, ...]) -> Tensor:

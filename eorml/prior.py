@@ -165,7 +165,11 @@ class _Marginal:
 
     def _from_torch(self, name: str, distribution: Distribution) -> None:
         support = distribution.support
-        if distribution.batch_shape or distribution.event_shape or getattr(support, "is_discrete", True):
+        if (
+            distribution.batch_shape
+            or distribution.event_shape
+            or getattr(support, "is_discrete", True)
+        ):
             raise InputError(f"{name}: give a continuous torch distribution of one number")
         self.distribution = distribution
         self.bijection = distributions.biject_to(support)
@@ -175,7 +179,9 @@ class _Marginal:
         )
         kind = type(distribution)
         if getattr(distributions, kind.__name__, None) is kind and distribution.arg_constraints:
-            values = {key: float(getattr(distribution, key)) for key in distribution.arg_constraints}
+            values = {
+                key: float(getattr(distribution, key)) for key in distribution.arg_constraints
+            }
             self.form = {"torch": kind.__name__, "arguments": values}
         else:
             # It cannot be rebuilt without its code, but a few draws tell it from another.

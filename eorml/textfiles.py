@@ -26,7 +26,14 @@ class TextTable:
     def find(self, *patterns: str) -> list[int] | None:
         """The first column whose name matches each pattern, if every pattern has one."""
         found = [
-            next((i for i, name in enumerate(self.header) if re.match(f"({pattern})($|[^a-z])", name)), -1)
+            next(
+                (
+                    i
+                    for i, name in enumerate(self.header)
+                    if re.match(f"({pattern})($|[^a-z])", name)
+                ),
+                -1,
+            )
             for pattern in patterns
         ]
         return None if -1 in found else found

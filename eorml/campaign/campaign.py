@@ -53,7 +53,9 @@ class Campaign:
         self._shards = [shard for shard in listed if shard.start < self.size]
         self._starts = np.array([shard.start for shard in self._shards])
 
-        columns = self._columns("parameters", "seed", "noise_seed", "mean_neutral_fraction", "failure")
+        columns = self._columns(
+            "parameters", "seed", "noise_seed", "mean_neutral_fraction", "failure"
+        )
         index = np.concatenate([np.arange(0), *(np.arange(s.start, s.stop) for s in self._shards)])
         wanted, failed = index < self.size, columns["failure"] != b""
         good = wanted & ~failed
@@ -207,4 +209,6 @@ def stored_sky(columns: Any, row: int) -> Cube:
         cosmology.from_json(columns["cosmology"][row].decode()),
     )
     known = "neutral_fraction" in columns
-    return Cube.on(geometry, brightness, torch.from_numpy(columns["neutral_fraction"][row]) if known else None)
+    return Cube.on(
+        geometry, brightness, torch.from_numpy(columns["neutral_fraction"][row]) if known else None
+    )

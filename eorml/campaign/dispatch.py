@@ -66,27 +66,34 @@ class Dispatch:
             disable=not label or not self.gaps,
         )
         with bar:
-            unmerged = 0
-            while True:
-                if unmerged >= MERGE_FILES or not (self.gaps or workers.busy or self.merges):
-                    self.merges += self._mergeable(last=not self.gaps and not workers.busy)
-                    unmerged = 0
-                while workers.idle and self.merges:
-                    workers.submit("merge", store.merge, self.merges.popleft())
-                while workers.idle and self.gaps:
-                    task = self._next_task(workers.count)
-                    workers.submit("task", in_child, job, task, self.limits.time_limit_s)
-                if not workers.busy:
-                    return
-                kind, result = workers.collect()
-                if kind == "task":
-                    self._record(result)
-                    bar.update(len(result.shard))
-                    unmerged += 1
-                    if self._hopeless():
-                        raise self._give_up()
-                elif _bytes(result) < FULL_BYTES:
-                    self.small[result] = _bytes(result)
+            try:
+                self._feed(workers, job, bar)
+            except Exception:
+                workers.release()
+                raise
+
+    def _feed(self, workers: Workers, job: bytes, bar: tqdm) -> None:
+        unmerged = 0
+        while True:
+            if unmerged >= MERGE_FILES or not (self.gaps or workers.busy or self.merges):
+                self.merges += self._mergeable(last=not self.gaps and not workers.busy)
+                unmerged = 0
+            while workers.idle and self.merges:
+                workers.submit("merge", store.merge, self.merges.popleft())
+            while workers.idle and self.gaps:
+                task = self._next_task(workers.count)
+                workers.submit("task", in_child, job, task, self.limits.time_limit_s)
+            if not workers.busy:
+                return
+            kind, result = workers.collect()
+            if kind == "task":
+                self._record(result)
+                bar.update(len(result.shard))
+                unmerged += 1
+                if self._hopeless():
+                    raise self._give_up(workers)
+            elif _bytes(result) < FULL_BYTES:
+                self.small[result] = _bytes(result)
 
     def _next_task(self, workers: int) -> Task:
         gap = self.gaps.popleft()
@@ -135,11 +142,13 @@ class Dispatch:
         judged = self.done >= min(EARLY, self.size)
         return judged and self.causes.total() > self.limits.max_failed_fraction * self.done
 
-    def _give_up(self) -> SimulationError:
+    def _give_up(self, workers: Workers) -> SimulationError:
+        for kind, result in workers.release():
+            if kind == "task":
+                self._record(result)
         # So many failures point to the set-up, not to θ: they are tried again once it is mended.
         for shard in self.with_failures:
-            if shard in self.small:
-                shard.path.unlink()
+            shard.path.unlink(missing_ok=True)
         ((cause, times),) = self.causes.most_common(1)
         return SimulationError(
             f"{self.causes.total()} of the first {self.done} simulations failed; {times} with: "

@@ -48,7 +48,9 @@ def describe(thing: Any, depth: int = 6) -> Any:
     state = {k: v for k, v in getattr(thing, "__dict__", {}).items() if not k.startswith("_")}
     if hasattr(thing, "state_dict"):
         state["weights"] = thing.state_dict()
-    if not type(thing).__module__.startswith("eorml.") and inspect.isfunction(call := inspect.getattr_static(thing, "__call__", None)):
+    if not type(thing).__module__.startswith("eorml.") and inspect.isfunction(
+        call := inspect.getattr_static(thing, "__call__", None)
+    ):
         state["code"] = _code(call.__code__)
     return {"type": type(thing).__name__, **inner(state)}
 
@@ -56,7 +58,11 @@ def describe(thing: Any, depth: int = 6) -> Any:
 def _code(code: Any) -> str:
     """A digest of what a function does, which comments and line numbers do not change."""
     constants = [
-        _code(value) if inspect.iscode(value) else sorted(map(repr, value)) if isinstance(value, frozenset) else value
+        _code(value)
+        if inspect.iscode(value)
+        else sorted(map(repr, value))
+        if isinstance(value, frozenset)
+        else value
         for value in code.co_consts
     ]
     return _digest(code.co_code + repr((constants, code.co_names)).encode())

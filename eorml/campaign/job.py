@@ -1,4 +1,4 @@
-"""What a worker does with a run of simulations: make or read the skies, observe them, store them."""
+"""A worker's task: make or read a run of skies, observe them, and store the results."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -47,10 +47,13 @@ class Job:
     """None stores the clean skies."""
 
     def __call__(self, task: Task, attempts: Attempts) -> Outcome:
-        began, rows = time.perf_counter(), []
+        began = time.perf_counter()
+        rows: list[Row] = []
         for index, row, sky in (self._stored if task.source else self._simulated)(task, attempts):
-            result = sky
-            if isinstance(sky, Cube):
+            result: Row | str
+            if isinstance(sky, str):
+                result = sky
+            else:
                 result = attempts.make(f"result {index}", partial(self._result, sky, row))
             blank = {"mean_neutral_fraction": np.nan, "failure": ""}
             rows.append(row | blank | ({"failure": result} if isinstance(result, str) else result))
@@ -80,7 +83,9 @@ class Job:
             sky = sky.replace(cache_gb=0)  # Each seed is visited once.
 
         def simulate(theta: np.ndarray, seed: int) -> Cube:
-            return require_cube(sky(dict(zip(names, theta.T.tolist(), strict=True)), seed=seed), sky)
+            return require_cube(
+                sky(dict(zip(names, theta.T.tolist(), strict=True)), seed=seed), sky
+            )
 
         parameters = design.parameters(task.indices)
         for first in task.indices[::group]:

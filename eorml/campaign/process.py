@@ -171,4 +171,6 @@ def serve(descriptor: int) -> None:
         except EormlError as error:
             pipe.send(("error", error))
         except Exception as error:
-            pipe.send(("error", SimulationError(f"a worker failed: {type(error).__name__}: {error}")))
+            pipe.send(
+                ("error", SimulationError(f"a worker failed: {type(error).__name__}: {error}"))
+            )

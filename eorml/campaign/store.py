@@ -6,8 +6,8 @@ damaged byte can be found. Workers write a small file for each task and later me
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,8 @@ def gaps(shards: Sequence[Shard], size: int) -> list[range]:
 
 def write(folder: Path, start: int, rows: Sequence[Mapping[str, Any]]) -> Shard:
     """Store rows of named values. Where a row lacks a column, it reads as NaN or empty."""
-    with _new_shard(folder, start, start + len(rows)) as (file, made):
+
+    def fill(file: h5py.File) -> None:
         for name in sorted({name for row in rows for name in row}):
             present = {i: _as_array(row[name]) for i, row in enumerate(rows) if name in row}
             _require_one_shape(name, [value.shape for value in present.values()])
@@ -77,43 +78,37 @@ def write(folder: Path, start: int, rows: Sequence[Mapping[str, Any]]) -> Shard:
             for index, value in present.items():
                 column[index] = value
             _create(file, name, column.shape, column.dtype)[...] = column
-    return made[0]
+
+    return _save(folder, start, start + len(rows), fill)
 
 
 def merge(parts: Sequence[Shard]) -> Shard:
-    """Replace consecutive shards by one, in bounded memory."""
+    """Replace consecutive shards by one."""
     start, stop = parts[0].start, parts[-1].stop
-    with _new_shard(parts[0].path.parent, start, stop) as (file, made), ExitStack() as stack:
-        sources = [stack.enter_context(h5py.File(part.path, "r", locking=False)) for part in parts]
-        for name in sorted({name for source in sources for name in source}):
-            pieces = {
-                part.start - start: source[name]
-                for part, source in zip(parts, sources, strict=True)
-                if name in source
-            }
-            _require_one_shape(name, [piece.shape[1:] for piece in pieces.values()])
-            example = next(iter(pieces.values()))
-            column = _create(file, name, (stop - start, *example.shape[1:]), example.dtype)
-            step = max(1, COPY_BYTES * len(example) // example.nbytes)
-            for offset, piece in pieces.items():
-                for row in range(0, len(piece), step):
-                    block = piece[row : row + step]
-                    column[offset + row : offset + row + len(block)] = block
+
+    def fill(file: h5py.File) -> None:
+        for part in parts:
+            with part.open() as source:
+                for name, piece in source.items():
+                    if name not in file:
+                        _create(file, name, (stop - start, *piece.shape[1:]), piece.dtype)
+                    _require_one_shape(name, [file[name].shape[1:], piece.shape[1:]])
+                    step = max(1, COPY_BYTES * len(piece) // piece.nbytes)
+                    for row in range(0, len(piece), step):
+                        block, at = piece[row : row + step], part.start - start + row
+                        file[name][at : at + len(block)] = block
+
+    merged = _save(parts[0].path.parent, start, stop, fill)
     for part in parts:
         part.path.unlink()
-    return made[0]
+    return merged
 
 
-@contextmanager
-def _new_shard(folder: Path, start: int, stop: int) -> Iterator[tuple[h5py.File, list[Shard]]]:
-    """A file to fill, and a list that holds its `Shard` once the block has finished."""
-    made: list[Shard] = []
-    with files.scratch(folder) as temporary:
-        with files.new_hdf5(temporary, "simulations", {"start": start, "stop": stop}) as file:
-            yield file, made
-        path = folder / f"{start:09d}-{stop:09d}-{_checksum(temporary)}.h5"
-        files.publish(temporary, path)
-        made.append(Shard(start, stop, path))
+def _save(folder: Path, start: int, stop: int, fill: Callable[[h5py.File], None]) -> Shard:
+    image = files.hdf5_image("simulations", {"start": start, "stop": stop}, fill)
+    path = folder / f"{start:09d}-{stop:09d}-{zlib.crc32(image):08x}.h5"
+    files.write_bytes(path, image)
+    return Shard(start, stop, path)
 
 
 def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype) -> h5py.Dataset:

@@ -7,9 +7,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import psutil
 
@@ -47,9 +47,10 @@ def _world() -> Any:
     if MPI.COMM_WORLD.size > 1:
         return MPI.COMM_WORLD
     if launched > 1 or int(os.environ["PMIX_RANK"]):
+        library = " ".join(MPI.Get_library_version().split()[:3])
         raise InputError(
             "the launcher started several copies, but each thinks that it is alone: it does not "
-            f"belong to the MPI that mpi4py uses ({' '.join(MPI.Get_library_version().split()[:3])}). "
+            f"belong to the MPI that mpi4py uses ({library}). "
             "Use that MPI's mpiexec; `eorml doctor` shows it"
         )
     return None
@@ -82,14 +83,18 @@ class Workers:
                 from mpi4py import MPI
                 from mpi4py.futures import MPICommExecutor
 
-                self.on_this_node = self._world.allgather(node := MPI.Get_processor_name()).count(node)
+                self.on_this_node = self._world.allgather(node := MPI.Get_processor_name()).count(
+                    node
+                )
                 self._threads.add(threading.get_ident())
                 stack.callback(self._close_children)
                 if remote := stack.enter_context(MPICommExecutor(self._world)):
-                    self._free += [remote] * (self.count - 1)
+                    self._free += [cast(Executor, remote)] * (self.count - 1)
             if self.is_root:
                 local = self.count - len(self._free)
-                pool = ThreadPoolExecutor(local, initializer=lambda: self._threads.add(threading.get_ident()))
+                pool = ThreadPoolExecutor(
+                    local, initializer=lambda: self._threads.add(threading.get_ident())
+                )
                 self._free += [stack.enter_context(pool)] * local
                 stack.callback(self._close_children)
             self._stack = stack.pop_all()
@@ -102,11 +107,19 @@ class Workers:
         for thread in self._threads:
             _children.pop(thread, None)
 
-    def release(self) -> None:
-        """Free the memory of this process's idle workers. They start again when needed."""
+    def release(self) -> list[tuple[Any, Any]]:
+        """Stop this process's workers, which start afresh when next needed, and wait for others.
+
+        Returns the label and result of each outstanding call that finished all the same.
+        """
         self._close_children()
+        finished = []
+        while self.busy:
+            with suppress(Exception):
+                finished.append(self.collect())
         for thread in self._threads:
-            del _children[thread]
+            _children.pop(thread, None)
+        return finished
 
     def _close_children(self) -> None:
         for thread in list(self._threads):

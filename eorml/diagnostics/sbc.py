@@ -39,12 +39,13 @@ class ParameterCalibration:
     coverage_95: float
 
     def __str__(self) -> str:
-        held = f"its 68% and 95% intervals hold the truth {self.coverage_68:.0%} and {self.coverage_95:.0%} of the time"
         if self.fault in ("biased high", "biased low"):
             return f"{self.name} is {self.fault}, by {abs(self.bias_sigma):.2f} standard deviations"
-        if self.fault:
-            return f"{self.name} is {self.fault}, with {self.width_ratio:.2f} times the right width: {held}"
-        return f"{self.name} shows no fault: {held}"
+        state = f"is {self.fault}, with {self.width_ratio:.2f} times the right width"
+        return (
+            f"{self.name} {state if self.fault else 'shows no fault'}: its 68% and 95% intervals "
+            f"hold the truth {self.coverage_68:.0%} and {self.coverage_95:.0%} of the time"
+        )
 
 
 @dataclass(frozen=True)

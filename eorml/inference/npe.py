@@ -1,12 +1,16 @@
 """Neural posterior estimation, with sbi's estimators and training loop."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 from sbi.inference import NPE
 from sbi.neural_nets import MDNConfig, ZukoNSFConfig
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from eorml.errors import InputError
 from eorml.inference.settings import Training
@@ -15,7 +19,9 @@ from eorml.inference.settings import Training
 def build(settings: Training, theta: Tensor, x: Tensor) -> nn.Module:
     """An untrained q(θ | x), shaped after these examples."""
     width = settings.hidden_features
-    embedding = nn.Sequential(nn.Linear(x.shape[1], width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+    embedding = nn.Sequential(
+        nn.Linear(x.shape[1], width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
+    )
     shared = {"z_score_input": "none", "z_score_condition": "none", "embedding_net": embedding}
     if settings.estimator == "mixture":
         config = MDNConfig(hidden_features=width, num_components=settings.components, **shared)
@@ -49,12 +55,38 @@ class _Silent:
         return lambda *values, **named: None
 
 
-class _SplitBySeed(NPE):
-    """sbi splits rows at random, which would put one seed's skies on both sides."""
+class _Trainer(NPE):
+    """sbi's loop, with two changes.
+
+    It validates on whole seeds, where sbi's random rows would put one seed's skies on both sides.
+    And it validates and keeps a running average of the weights, which a fixed learning rate would
+    otherwise leave jittering by a sizeable part of the posterior's width.
+    """
 
     held_out: Tensor
+    _raw: Tensor | None = None
 
-    def get_dataloaders(self, starting_round: int, training_batch_size: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def _train_epoch(self, train_loader: Any, *others: Any, **named: Any) -> float:
+        assert self._neural_net is not None
+        weights = list(self._neural_net.parameters())
+        average = parameters_to_vector(weights).detach()
+        if self._raw is not None:
+            vector_to_parameters(self._raw, weights)
+        # The average looks back over the last quarter of the steps so far.
+        steps = count(self.epoch * len(train_loader))
+
+        def update(*_: Any) -> None:
+            average.lerp_(parameters_to_vector(weights).detach(), 4 / (next(steps) + 4))
+
+        with self.optimizer.register_step_post_hook(update):
+            loss = super()._train_epoch(train_loader, *others, **named)
+        self._raw = parameters_to_vector(weights).detach()
+        vector_to_parameters(average, weights)
+        return loss
+
+    def get_dataloaders(
+        self, starting_round: int, training_batch_size: int, *_: Any, **__: Any
+    ) -> Any:  # type: ignore[override]
         data = self.get_simulations(starting_round)
         self.train_indices = (~self.held_out).nonzero().flatten()
         self.val_indices = self.held_out.nonzero().flatten()
@@ -71,31 +103,25 @@ def train(
     settings: Training, theta: Tensor, x: Tensor, held_out: Tensor, device: torch.device
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Train on unbounded θ and scaled x until the held-out loss stops falling."""
-    network = build(settings, theta, x)
-    history: dict[str, Any] = {"epochs": 0, "validation_loss": float("inf")}
-    # sbi's rate is fixed, so a second, slower pass settles what the first leaves jittering.
-    best = None
-    for rate in (settings.learning_rate, settings.learning_rate / 8):
-        trainer = _SplitBySeed(
-            density_estimator=lambda *_, start=network: start,
-            device=str(device),
-            tracker=_Silent(),  # type: ignore[arg-type]
-            show_progress_bars=False,
-        )
-        trainer.held_out = held_out
-        network = trainer.append_simulations(theta, x, data_device="cpu").train(
-            training_batch_size=settings.batch_size,
-            learning_rate=rate,
-            stop_after_epochs=settings.patience,
-            max_num_epochs=settings.max_epochs,
-        )
-        summary = trainer.summary
-        history["epochs"] += summary["epochs_trained"][-1]
-        if summary["best_validation_loss"][-1] < history["validation_loss"]:
-            history["validation_loss"] = summary["best_validation_loss"][-1]
-            history["converged"] = summary["converged"][-1]
-            best = {name: value.clone() for name, value in network.state_dict().items()}
-    if best is None:
+    trainer = _Trainer(
+        density_estimator=partial(build, settings),
+        device=str(device),
+        tracker=_Silent(),  # type: ignore[arg-type]
+        show_progress_bars=False,
+    )
+    trainer.held_out = held_out
+    network = trainer.append_simulations(theta, x, data_device="cpu").train(
+        training_batch_size=settings.batch_size,
+        learning_rate=settings.learning_rate,
+        stop_after_epochs=settings.patience,
+        max_num_epochs=settings.max_epochs,
+    )
+    names = {
+        "epochs": "epochs_trained",
+        "validation_loss": "best_validation_loss",
+        "converged": "converged",
+    }
+    history = {ours: trainer.summary[theirs][-1] for ours, theirs in names.items()}
+    if not math.isfinite(history["validation_loss"]):
         raise InputError("training diverged; lower learning_rate")
-    network.load_state_dict(best)
     return network.eval(), history

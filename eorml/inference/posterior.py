@@ -73,7 +73,9 @@ class Posterior:
 
     def require_unseen(self, sky_seeds: Any) -> None:
         """Refuse to be scored on skies whose initial conditions were in training."""
-        if seen := int(torch.isin(torch.as_tensor(sky_seeds).long().cpu(), self.training_seeds).sum()):
+        if seen := int(
+            torch.isin(torch.as_tensor(sky_seeds).long().cpu(), self.training_seeds).sum()
+        ):
             raise InputError(
                 f"{seen} of these skies share their seed with the training set, which would "
                 "flatter any score; simulate them with role='calibration'"
@@ -99,7 +101,9 @@ class Posterior:
         description, arrays = files.load_arrays(path, "posterior")
         prior = prior or Prior(**description["prior"])
         if list(prior.describe().items()) != list(description["prior"].items()):
-            raise InputError(f"{path} was trained with the prior {description['prior']}, not {prior}")
+            raise InputError(
+                f"{path} was trained with the prior {description['prior']}, not {prior}"
+            )
 
         def group(prefix: str) -> dict[str, Tensor]:
             named = (name for name in arrays if name.startswith(prefix))
@@ -107,7 +111,9 @@ class Posterior:
 
         settings, scaling = Training(**description["settings"]), Scaling(**group("scaling."))
         with seeds.seeded(0):
-            network = npe.build(settings, torch.randn(2, len(prior)), torch.randn(2, len(scaling.width)))
+            network = npe.build(
+                settings, torch.randn(2, len(prior)), torch.randn(2, len(scaling.width))
+            )
         network.load_state_dict(group("weights."))
         seen = torch.from_numpy(arrays["training_seeds"])
         history, trained_for = description["history"], description["trained_for"]

@@ -11,13 +11,13 @@ FEWEST_SIMULATIONS = 10
 
 class Training(Record):
     method: Literal["npe"] = "npe"
-    estimator: Literal["mixture", "flow"] = "mixture"
+    estimator: Literal["mixture", "flow"] = "flow"
     """A mixture of Gaussians, or a neural spline flow, in the prior's unbounded coordinates."""
     components: Count = 8
     """Of the mixture."""
     hidden_features: Count = 64
     batch_size: Count = 256
-    learning_rate: Positive = 2e-3
+    learning_rate: Positive = 3e-3
     patience: Count = 20
     """Epochs without a better held-out loss before training stops."""
     max_epochs: Count = 1000

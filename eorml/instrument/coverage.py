@@ -41,17 +41,29 @@ class Tracks:
         hour = self.hour_angles()
         # In equatorial axes: towards the meridian, east, and the pole.
         source = np.stack(
-            [np.cos(dec) * np.cos(hour), -np.cos(dec) * np.sin(hour), np.full_like(hour, np.sin(dec))], -1
+            [
+                np.cos(dec) * np.cos(hour),
+                -np.cos(dec) * np.sin(hour),
+                np.full_like(hour, np.sin(dec)),
+            ],
+            -1,
         )
         u = np.stack([np.sin(hour), np.cos(hour), np.zeros_like(hour)], -1)
-        equatorial = np.array([[0, -np.sin(lat), np.cos(lat)], [1, 0, 0], [0, np.cos(lat), np.sin(lat)]])
+        equatorial = np.array(
+            [[0, -np.sin(lat), np.cos(lat)], [1, 0, 0], [0, np.cos(lat), np.sin(lat)]]
+        )
         return np.stack([u, np.cross(source, u), source], 1) @ equatorial
 
     def lowest_elevation_deg(self) -> float:
         return float(np.degrees(np.arcsin(self.projections()[:, 2, 2].min().clip(-1, 1))))
 
-    def baselines_per_cell(self, shape: tuple[int, int], cell_m: np.ndarray) -> Tensor:
-        """(channels, x, y) in FFT order, counting ±u, for uv cells of (channels, 2) metres."""
+    def baselines_per_cell(
+        self, shape: tuple[int, int], cell_m: np.ndarray
+    ) -> tuple[Tensor, float]:
+        """(channels, x, y) in FFT order, counting ±u, for uv cells of (channels, 2) metres.
+
+        Also the highest density of baselines anywhere, per square metre.
+        """
         pixel_m = self.array.aperture_m / 2
         extent_m = np.linalg.norm(np.ptp(self.array.east_north_up_m, axis=0))
         needed = min((cell_m * (np.array(shape) + 1) / 2).max(), extent_m, self.longest_m) / pixel_m
@@ -63,6 +75,7 @@ class Tracks:
                 f"grid; set max_baseline_m below {(MOST_PIXELS // 2 - 3) * pixel_m:.0f}"
             )
         summed = _summed_area(self, reach)
+        peak = float(summed.diff(dim=0).diff(dim=1).max()) / pixel_m**2
         counts = torch.empty(len(cell_m), *shape, dtype=torch.float64)
         for channel, sides in zip(counts, cell_m / pixel_m, strict=True):
             table = summed
@@ -72,7 +85,7 @@ class Tracks:
                 table = table[index].lerp(table[index + 1], (edges - index)[:, None]).diff(dim=0).T
             channel.copy_(torch.fft.ifftshift(table))
         # An even grid's Nyquist cells stand for both signs of u.
-        return (counts + fourier.mirrored(counts, (1, 2))).clamp_(min=0) / 2
+        return (counts + fourier.mirrored(counts, (1, 2))).clamp_(min=0) / 2, peak
 
 
 @lru_cache(maxsize=4)

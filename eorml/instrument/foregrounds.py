@@ -40,7 +40,9 @@ class Foregrounds(Record):
         sky, grid = cube.brightness_mk, replace(cube.geometry, filters=())
         amplitude, spectrum = _shape(self, grid, sky.device, sky.dtype)
         white = fourier.white_spectrum(sky.shape, 3, seed, "foregrounds", sky.device)
-        residuals = torch.fft.irfftn(white * amplitude, grid.shape, dim=fourier.SPACE, norm="forward")
+        residuals = torch.fft.irfftn(
+            white * amplitude, grid.shape, dim=fourier.SPACE, norm="forward"
+        )
         return cube.with_brightness(sky + residuals * spectrum)
 
 

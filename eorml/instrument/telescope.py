@@ -44,8 +44,8 @@ class Telescope(Record):
     """Of a tracked field; by default it passes overhead."""
     weighting: Literal["uniform", "natural"] = "uniform"
     """Uniform leaves every kept mode's signal as it is; natural weights it by its baselines."""
-    min_coverage: Positive = 0.1
-    """uv cells with fewer baselines than this for each aperture's area are dropped."""
+    min_coverage: Annotated[float, Field(ge=1e-9, le=1)] = 5e-4
+    """uv cells whose density of baselines is below this share of the highest are dropped."""
     min_baseline_m: NonNegative = 0.0
     max_baseline_m: Positive | None = None
     smoothing_arcmin: NonNegative = 0.0
@@ -107,15 +107,16 @@ class Telescope(Record):
 
     def __call__(self, cube: Cube, *, seed: int) -> Cube:
         """The observed cube. Each member of a batch gets its own noise."""
-        sky = cube.brightness_mk.movedim(-1, -3)
+        sky = fourier.as_channels(cube.brightness_mk)
         response, amplitude = _on_device(self, _grid(cube.geometry), sky.device, sky.dtype)
         # Taking the mean out first keeps a bright monopole's rounding out of the other modes.
-        modes = torch.fft.rfft2(sky - sky.mean((-2, -1), keepdim=True), norm="ortho") * response
+        sky -= sky.mean((-2, -1), keepdim=True)
+        modes = torch.view_as_real(torch.fft.rfft2(sky)).mul_(response)
         if self.noise:
             white = fourier.white_spectrum(sky.shape, 2, seed, "thermal noise", sky.device)
-            modes += white * amplitude
-        observed = torch.fft.irfft2(modes, sky.shape[-2:], norm="ortho")
-        return cube.with_brightness(observed.movedim(-3, -1).contiguous(), filtered_by=self)
+            modes.addcmul_(torch.view_as_real(white), amplitude)
+        observed = torch.fft.irfft2(torch.view_as_complex(modes), sky.shape[-2:], norm="forward")
+        return cube.with_brightness(fourier.from_channels(observed), filtered_by=self)
 
     def coverage(self, geometry: Geometry) -> Tensor:
         """(x, y, channels) in FFT order: the baselines in each uv cell, counting both ±u."""
@@ -185,8 +186,8 @@ def _maps(telescope: Telescope, grid: Geometry) -> _Maps:
     def by_channel(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values)[:, None, None]
 
-    baselines = telescope._tracks.baselines_per_cell(grid.shape[:2], cell_m)
-    kept = baselines >= by_channel(telescope.min_coverage * cell_m.prod(1) / array.aperture_m**2)
+    baselines, peak = telescope._tracks.baselines_per_cell(grid.shape[:2], cell_m)
+    kept = baselines > by_channel(telescope.min_coverage * peak * cell_m.prod(1))
     kept[:, 0, 0] = False
     if not kept.flatten(1).any(1).all():
         raise InputError(
@@ -198,8 +199,12 @@ def _maps(telescope: Telescope, grid: Geometry) -> _Maps:
         response *= baselines
         response /= response.amax((1, 2), keepdim=True)
     if telescope.smoothing_arcmin:
-        sigma_mpc = math.radians(telescope.smoothing_arcmin / 60) * distance / math.sqrt(8 * math.log(2))
-        response *= (-0.5 * (fourier.cylindrical(grid)[0][..., 0] * by_channel(sigma_mpc)) ** 2).exp()
+        sigma_mpc = (
+            math.radians(telescope.smoothing_arcmin / 60) * distance / math.sqrt(8 * math.log(2))
+        )
+        response *= (
+            -0.5 * (fourier.cylindrical(grid)[0][..., 0] * by_channel(sigma_mpc)) ** 2
+        ).exp()
     noise_power = (by_channel(one_baseline) * response**2 / baselines).where(kept, 0)
     return _Maps(baselines.float(), response.float(), noise_power.float())
 
@@ -208,7 +213,11 @@ def _maps(telescope: Telescope, grid: Geometry) -> _Maps:
 def _on_device(
     telescope: Telescope, grid: Geometry, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The response, and the noise's amplitude, in the layout of `rfft2`."""
-    maps, half = _maps(telescope, grid), grid.shape[1] // 2 + 1
-    amplitude = (maps.noise_power[..., :half] / (2 * grid.cell_mpc**3)).sqrt()
-    return maps.response[..., :half].to(device, dtype).contiguous(), amplitude.to(device, dtype)
+    """The response and the noise's amplitude, for the parts of unnormalised `rfft2` modes."""
+    maps, (x, y, _) = _maps(telescope, grid), grid.shape
+    amplitude = (maps.noise_power / (2 * x * y * grid.cell_mpc**3)).sqrt()
+    first, second = (
+        values[..., : y // 2 + 1, None].to(device, dtype).repeat(1, 1, 1, 2)
+        for values in (maps.response / (x * y), amplitude)
+    )
+    return first, second

@@ -61,14 +61,18 @@ class Wedge(Record):
     def kept_modes(self, geometry: Geometry) -> Tensor:
         """The modes outside the wedge at the geometry's highest redshift, where it is steepest."""
         k_perp, k_par = fourier.cylindrical(geometry)
-        return k_par > self.edge(k_perp, float(self.slope(geometry.redshifts[-1], geometry.cosmology)))
+        return k_par > self.edge(
+            k_perp, float(self.slope(geometry.redshifts[-1], geometry.cosmology))
+        )
 
     def __call__(self, cube: Cube) -> Cube:
         sky, grid = cube.brightness_mk, replace(cube.geometry, filters=())
         if grid.is_light_cone:
             filtered = _rolling(self, grid, sky.device, sky.dtype).apply(sky)
         else:
-            modes = torch.fft.rfftn(sky, dim=fourier.SPACE) * _mask(self, grid, sky.device, sky.dtype)
+            modes = torch.fft.rfftn(sky, dim=fourier.SPACE) * _mask(
+                self, grid, sky.device, sky.dtype
+            )
             filtered = torch.fft.irfftn(modes, grid.shape, dim=fourier.SPACE)
         return cube.with_brightness(filtered, filtered_by=self)
 
@@ -103,16 +107,16 @@ class _Rolling:
 
     def apply(self, sky: Tensor) -> Tensor:
         x, y, slices = sky.shape[-3:]
-        modes = torch.fft.rfft2(sky, dim=fourier.SKY).flatten(-3, -2)
-        frames = modes[..., self.columns, :][..., self.windows]
+        modes = torch.fft.rfft2(fourier.as_channels(sky)).flatten(-2)
+        frames = modes[..., self.columns].mT[..., self.windows]
         # Without its mean, a window's k∥ = 0 cannot leak through the taper.
         frames = frames - (frames * (self.taper / self.taper.sum())).sum(-1, keepdim=True)
         frames = torch.fft.ifft(torch.fft.fft(frames * self.taper) * self.masks) * self.shares
         lines = frames.new_zeros(*frames.shape[:-2], slices)
         lines.index_add_(-1, self.windows.flatten(), frames.flatten(-2))
         modes = torch.zeros_like(modes)
-        modes[..., self.columns, :] = lines
-        return torch.fft.irfft2(modes.unflatten(-2, (x, -1)), (x, y), dim=fourier.SKY).contiguous()
+        modes[..., self.columns] = lines.mT
+        return fourier.from_channels(torch.fft.irfft2(modes.unflatten(-1, (x, -1)), (x, y)))
 
 
 @lru_cache(maxsize=4)

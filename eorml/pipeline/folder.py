@@ -85,5 +85,6 @@ def _progress(name: str, folder: Path) -> list[str]:
     if not (folder / store.MANIFEST).exists():
         return [f"{name}: not started"]
     campaign = Campaign.open(folder, partial=True)
-    done = f"{name}: {campaign.size - campaign.missing} of {campaign.size} done, {len(campaign.failures)} failed"
-    return [done, *(f"    {count} × {cause}" for cause, count in campaign.causes().most_common(3))]
+    done, failed = campaign.size - campaign.missing, len(campaign.failures)
+    causes = (f"    {count} × {cause}" for cause, count in campaign.causes().most_common(3))
+    return [f"{name}: {done} of {campaign.size} done, {failed} failed", *causes]

@@ -46,7 +46,8 @@ class Plan:
         return (
             f"time:   {_duration(self.total_s)} with {self.workers} workers, of which "
             f"{_duration(self.simulating_s)} simulating and {_duration(self.training_s)} training\n"
-            f"memory: {_size(self.worker_bytes)} for each worker, and {_size(2 * PROCESS_BYTES)} besides\n"
+            f"memory: {_size(self.worker_bytes)} for each worker, "
+            f"and {_size(2 * PROCESS_BYTES)} besides\n"
             f"disk:   {_size(self.disk_bytes)}"
         )
 
@@ -59,7 +60,9 @@ def _voxels(recipe: Recipe) -> int:
 def worker_bytes(recipe: Recipe) -> float:
     """A worker's peak memory, from the grid's size alone."""
     skies = ((recipe.sky, recipe.campaign.per_seed), (recipe.mock_sky, 1))
-    peaks = [sky.peak_bytes(recipe.truth, batch) for sky, batch in skies if isinstance(sky, Simulator)]
+    peaks = [
+        sky.peak_bytes(recipe.truth, batch) for sky, batch in skies if isinstance(sky, Simulator)
+    ]
     return PROCESS_BYTES + 4 * _voxels(recipe) * OBSERVING_COPIES + max(peaks, default=0)
 
 
@@ -71,7 +74,11 @@ def require_memory(recipe: Recipe, workers_here: int) -> None:
         fit = int(memory // each)
         raise InputError(
             f"each worker needs about {_size(each)} and this node has {_size(memory)}; "
-            + (f"use at most {fit} workers on it" if fit else "lower sky.cells or campaign.per_seed")
+            + (
+                f"use at most {fit} workers on it"
+                if fit
+                else "lower sky.cells or campaign.per_seed"
+            )
         )
 
 
@@ -135,16 +142,22 @@ class _Probe:
     def _run(self, per_seed: int, indices: range, summarise: bool = True) -> Outcome:
         recipe = self.recipe
         # At the mock's θ, since a corner of the prior may crash or hang.
-        design = Design(recipe.prior, recipe.seed, per_seed, "training", tuple(recipe.truth.values()))
+        design = Design(
+            recipe.prior, recipe.seed, per_seed, "training", tuple(recipe.truth.values())
+        )
         job = Job(self.folder, design, recipe.model, recipe.summary if summarise else None)
-        outcome = self.child.run(cloudpickle.dumps(job), Task(indices), recipe.campaign.time_limit_s)
+        outcome = self.child.run(
+            cloudpickle.dumps(job), Task(indices), recipe.campaign.time_limit_s
+        )
         if len(outcome.causes) == len(indices):
             raise SimulationError(f"a trial at the mock's parameters failed: {outcome.causes[0]}")
         return outcome
 
 
 def _peak_bytes(*_: object) -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def _training_seconds(recipe: Recipe, entries: int) -> float:
@@ -153,12 +166,12 @@ def _training_seconds(recipe: Recipe, entries: int) -> float:
     rows = min(recipe.campaign.size, 4096)
     theta = recipe.prior.sample(rows, seed=0)
     x = seeds.normal((rows, entries), 0, "rehearsal", torch.device("cpu"))
-    for epochs in (1, 3):  # The first fit only warms up.
-        settings = recipe.inference.model_dump() | {"max_epochs": epochs}
+    for epochs in (1, 6):  # The first fit only warms up.
+        settings = recipe.inference.replace(max_epochs=epochs).model_dump()
         began = time.perf_counter()
         history = fit_posterior(recipe.prior, theta, x, seed=0, **settings).history
     each = (time.perf_counter() - began) / history["epochs"] * recipe.campaign.size / rows
-    return each * min(TYPICAL_EPOCHS, 2 * recipe.inference.max_epochs)
+    return each * min(TYPICAL_EPOCHS, recipe.inference.max_epochs)
 
 
 def _disk_bytes(recipe: Recipe, sky_bytes: float, entries: int) -> float:

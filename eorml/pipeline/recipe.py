@@ -33,8 +33,16 @@ from eorml.summaries.morphology import BubbleSizes, MinkowskiFunctionals, Moment
 from eorml.summaries.power import CrossPower, PowerSpectrum1D, PowerSpectrum2D
 from eorml.summaries.wavelets import WaveletScattering
 
-SKIES: dict[str, type[Record]] = {"simulator": Simulator, "gaussian": GaussianSky, "custom": UserFunction}
-STEPS: dict[str, type[Record]] = {"foregrounds": Foregrounds, "telescope": Telescope, "wedge": Wedge}
+SKIES: dict[str, type[Record]] = {
+    "simulator": Simulator,
+    "gaussian": GaussianSky,
+    "custom": UserFunction,
+}
+STEPS: dict[str, type[Record]] = {
+    "foregrounds": Foregrounds,
+    "telescope": Telescope,
+    "wedge": Wedge,
+}
 SUMMARIES: dict[str, type[Record]] = {
     summary.kind: summary
     for summary in (
@@ -76,7 +84,9 @@ class Recipe:
         self.tables, self._folder = deepcopy(dict(tables)), folder.resolve()
         for name, table in tables.items():
             if name not in ("seed", *TABLES):
-                raise unknown("table" if isinstance(table, dict) else "key", name, ["seed", *TABLES])
+                raise unknown(
+                    "table" if isinstance(table, dict) else "key", name, ["seed", *TABLES]
+                )
             if name != "seed" and not isinstance(table, dict):
                 raise InputError(f"{name} must be a table; start it with [{name}]")
         for name in REQUIRED:
@@ -89,13 +99,17 @@ class Recipe:
         with within("prior"):
             if hasattr(self.sky, "check"):
                 self.sky.check(self.prior)
-        self.steps = {n: self._build(n, step, tables[n]) for n, step in STEPS.items() if n in tables}
+        self.steps = {
+            n: self._build(n, step, tables[n]) for n, step in STEPS.items() if n in tables
+        }
         self.summaries = self._summaries(tables["summary"])
         self.campaign: TrainingSet = self._build("campaign", TrainingSet, tables["campaign"])
         if self.campaign.size < 2 * self.campaign.per_seed:
             raise InputError("[campaign] training needs two seeds or more; raise size")
         self.inference: Training = self._build("inference", Training, tables.get("inference", {}))
-        self.calibration: CalibrationSet = self._build("calibration", CalibrationSet, tables.get("calibration", {}))
+        self.calibration: CalibrationSet = self._build(
+            "calibration", CalibrationSet, tables.get("calibration", {})
+        )
         self.mock: Mock = self._build("mock", Mock, tables.get("mock", {}))
         with within("mock"):
             self.truth, self.mock_sky = self._truth(), self._mock_sky()
@@ -131,12 +145,16 @@ class Recipe:
         draws = self.prior.sample(1000, seed=0)
         points = [self.truth]
         if "redshift" in self.prior.names:
-            redshifts = self.prior.named(draws)["redshift"].quantile(torch.linspace(0, 1, 9).double())
+            redshifts = self.prior.named(draws)["redshift"].quantile(
+                torch.linspace(0, 1, 9).double()
+            )
             points = [self.truth | {"redshift": z} for z in redshifts.tolist()]
         lengths: dict[str, int] = {}
         for point in points:
             geometry = self.sky.geometry(point)
-            cube = Cube.on(geometry, seeds.normal(geometry.shape, 0, "rehearsal", torch.device("cpu")))
+            cube = Cube.on(
+                geometry, seeds.normal(geometry.shape, 0, "rehearsal", torch.device("cpu"))
+            )
             for name, step in self.steps.items():
                 with within(name):
                     cube = ForwardModel(self.sky, step).observe(cube, seed=0)
@@ -152,7 +170,11 @@ class Recipe:
 
     def _summaries(self, table: dict[str, Any]) -> dict[str, Any]:
         several = all(isinstance(value, dict) for value in table.values())
-        named = {f"summary.{name}": part for name, part in table.items()} if several else {"summary": table}
+        named = (
+            {f"summary.{name}": part for name, part in table.items()}
+            if several
+            else {"summary": table}
+        )
         return {name: self._of_kind(name, part, SUMMARIES) for name, part in named.items()}
 
     def _of_kind(
@@ -170,7 +192,10 @@ class Recipe:
         settings = dict(table)
         for key in FILE_KEYS:
             value = settings.get(key)
-            if isinstance(value, str) and (self._folder / (value.rpartition(":")[0] or value)).is_file():
+            if (
+                isinstance(value, str)
+                and (self._folder / (value.rpartition(":")[0] or value)).is_file()
+            ):
                 settings[key] = str(self._folder / value)
         with within(name):
             return record(**settings)

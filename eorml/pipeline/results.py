@@ -1,5 +1,6 @@
 """The numbers that a run reports, and its samples in GetDist's format."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,17 @@ def constraints(
     That prior is the distribution of the simulations that succeeded: training sees no others.
     """
     levels = list(LEVELS.values())
-    posterior, prior = (np.quantile(v.numpy(), levels, axis=0).T for v in (samples, training.parameters))
-    typical = np.median(np.ptp(np.quantile(calibration_samples.numpy(), levels[1::2], axis=1), axis=0), axis=0)
+    posterior, prior = (
+        np.quantile(v.numpy(), levels, axis=0).T for v in (samples, training.parameters)
+    )
+    typical = np.median(
+        np.ptp(np.quantile(calibration_samples.numpy(), levels[1::2], axis=1), axis=0), axis=0
+    )
     results = {}
     for index, name in enumerate(training.names):
-        ours, theirs = (dict(zip(LEVELS, v[index].tolist(), strict=True)) for v in (posterior, prior))
+        ours, theirs = (
+            dict(zip(LEVELS, v[index].tolist(), strict=True)) for v in (posterior, prior)
+        )
         prior_width = theirs["high"] - theirs["low"]
         results[name] = ours | {
             "truth": truth[name],
@@ -63,10 +70,10 @@ def campaign_results(campaign: Campaign) -> dict[str, Any]:
 
 def write_getdist(root: Path, prior: Prior, samples: Tensor, log_density: Tensor) -> None:
     """Write `root`.txt, .paramnames and .ranges, which `getdist.loadMCSamples(root)` opens."""
-    with files.atomic(root.with_suffix(".txt")) as temporary:
-        columns = [np.ones(len(samples)), -log_density.numpy(), samples.numpy()]
-        header = " ".join(["weight", "minuslogpost", *prior.names])
-        np.savetxt(temporary, np.column_stack(columns), fmt="%.9g", header=header)
+    table, columns = io.StringIO(), [np.ones(len(samples)), -log_density.numpy(), samples.numpy()]
+    header = " ".join(["weight", "minuslogpost", *prior.names])
+    np.savetxt(table, np.column_stack(columns), fmt="%.9g", header=header)
+    files.write_text(root.with_suffix(".txt"), table.getvalue())
     names = "".join(f"{name} {latex(name)}\n" for name in prior.names)
     files.write_text(root.with_suffix(".paramnames"), names)
     ranges = "".join(

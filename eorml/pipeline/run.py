@@ -46,7 +46,9 @@ def run(
         with Workers(workers) as started:
             if not started.is_root:
                 return None
-            return run(recipe, out, overrides=overrides, until=until, workers=started, progress=progress)
+            return run(
+                recipe, out, overrides=overrides, until=until, workers=started, progress=progress
+            )
     if until not in STAGES:
         raise unknown("stage", until, STAGES)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
@@ -54,7 +56,9 @@ def run(
     require_memory(recipe, workers.on_this_node)
     require_disk(recipe, folder.path)
     recipe.rehearse()
-    say: Callable[[str], None] = partial(print, file=sys.stderr, flush=True) if progress else lambda _: None
+    say: Callable[[str], None] = (
+        partial(print, file=sys.stderr, flush=True) if progress else lambda _: None
+    )
     with files.claim(folder.path, RUN_FILE):
         folder.start()
         stage = partial(_campaign, folder, workers, progress)
@@ -116,7 +120,10 @@ def _train(folder: RunFolder, training: Campaign, say: Callable[[str], None]) ->
     trained_for = training.settings | {"size": training.size}
     with suppress(StorageError):
         stored = Posterior.load(path, recipe.prior)
-        if (stored.trained_for, stored.settings.model_dump() | {"device": recipe.inference.device}) == (trained_for, settings):
+        if (
+            stored.trained_for,
+            stored.settings.model_dump() | {"device": recipe.inference.device},
+        ) == (trained_for, settings):
             return stored
     say(f"Training on {len(training)} simulations")
     fit_posterior(
@@ -157,7 +164,9 @@ def _report(
     cubes = recipe.model.stages(mock_skies[0], seed=int(mock.noise_seeds[0]))
     html = page.render(
         content,
-        stages=dict(zip(("clean sky", *(f"+ {name}" for name in recipe.steps)), cubes, strict=True)),
+        stages=dict(
+            zip(("clean sky", *(f"+ {name}" for name in recipe.steps)), cubes, strict=True)
+        ),
         measurement=recipe.summary(cubes[-1]),
         training=training,
         samples=samples,

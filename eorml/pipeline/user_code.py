@@ -38,7 +38,7 @@ class UserFunction(Record):
         return _load(path, name, self._digest)(*values, **named, **self.options)
 
     def describe(self) -> dict[str, Any]:
-        """The file's content stands for its path, so editing it counts as a change and moving not."""
+        """Editing the file counts as a change; moving it does not."""
         return {"function": Path(self.function).name, "file": self._digest, "options": self.options}
 
 
@@ -51,7 +51,9 @@ def _load(path: str, name: str, digest: str) -> Callable[..., Any]:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise InputError(f"function: {path} fails to load: {type(error).__name__}: {error}") from None
+        raise InputError(
+            f"function: {path} fails to load: {type(error).__name__}: {error}"
+        ) from None
     if not callable(function := getattr(module, name, None)):
         raise InputError(f"function: {path} defines no function '{name}'")
     return function

@@ -36,7 +36,9 @@ def render(
         for index, part in enumerate(measurement.parts)
     ]
     truth = [values["truth"] for values in results["parameters"].values()]
-    environment = Environment(loader=PackageLoader("eorml.report", "."), autoescape=True, undefined=StrictUndefined)
+    environment = Environment(
+        loader=PackageLoader("eorml.report", "."), autoescape=True, undefined=StrictUndefined
+    )
     return environment.get_template("page.html").render(
         results,
         recipe=json.dumps(results["recipe"], indent=2),

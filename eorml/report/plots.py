@@ -22,13 +22,23 @@ def slices(stages: Mapping[str, Cube]) -> Figure:
     (x, y, depth), cell = first.geometry.shape, first.cell_mpc
     aspect = min(depth / y, 5.0)
     height = min(2.6, 8.2 / (1 + aspect))
-    figure = Figure((height * (1 + aspect) + 2.2, (height + 0.35) * len(stages) + 0.5), layout="constrained")
-    rows = figure.subplots(len(stages), 2, width_ratios=[1, aspect], squeeze=False, sharex="col", sharey=True)
+    figure = Figure(
+        (height * (1 + aspect) + 2.2, (height + 0.35) * len(stages) + 0.5), layout="constrained"
+    )
+    rows = figure.subplots(
+        len(stages), 2, width_ratios=[1, aspect], squeeze=False, sharex="col", sharey=True
+    )
     for (across, along), (name, cube) in zip(rows, stages.items(), strict=True):
         values = cube.brightness_mk.cpu().numpy()
         top = float(np.quantile(np.abs(values[::4, ::4]), 0.995)) or 1.0
         signed = values.min() < 0
-        style = {"cmap": "RdBu_r" if signed else "magma", "vmin": -top * signed, "vmax": top, "origin": "lower", "aspect": "auto"}
+        style = {
+            "cmap": "RdBu_r" if signed else "magma",
+            "vmin": -top * signed,
+            "vmax": top,
+            "origin": "lower",
+            "aspect": "auto",
+        }
         across.imshow(values[:, :, depth // 2].T, extent=(0, x * cell, 0, y * cell), **style)
         image = along.imshow(values[x // 2], extent=(0, depth * cell, 0, y * cell), **style)
         across.set_ylabel("y [Mpc]")
@@ -78,14 +88,19 @@ def ranks(calibration: Calibration) -> Figure:
     bins = int(np.clip(count // 20, 4, 20))
     band = stats.binom.ppf([0.005, 0.995], count, 1 / bins)
     level, limit = np.linspace(0, 1, 201), max(calibration.resolution, calibration.tolerance)
-    for (top, bottom), values, result in zip(columns, calibration.quantiles.T, calibration.parameters, strict=True):
+    for (top, bottom), values, result in zip(
+        columns, calibration.quantiles.T, calibration.parameters, strict=True
+    ):
         colour = RED if result.fault else BLUE
         top.axhspan(*band, color=GREY)
         top.hist(values, bins, range=(0, 1), histtype="step", color=colour, linewidth=1.8)
         top.set_title(label(result.name) + (f": {result.fault}" if result.fault else ""))
         bottom.axhspan(-limit, limit, color=GREY)
         bottom.axhline(0, color="black", linewidth=0.5)
-        for name, style, sample in (("one-sided", "-", values), ("central", "--", np.abs(2 * values - 1))):
+        for name, style, sample in (
+            ("one-sided", "-", values),
+            ("central", "--", np.abs(2 * values - 1)),
+        ):
             excess = np.searchsorted(np.sort(sample), level) / count - level
             bottom.plot(level, excess, style, color=colour, label=name)
         bottom.set(xlim=(0, 1), xlabel="quantile of the truth, or credible level")
@@ -104,7 +119,9 @@ def failures(campaign: Campaign) -> Figure:
     axes = figure.subplots(1, len(campaign.names), squeeze=False, sharey=True)[0]
     for axis, name, bad, drawn in zip(axes, campaign.names, failed.T, everything.T, strict=True):
         totals, edges = np.histogram(drawn, int(np.clip(len(drawn) // 10, 4, 20)))
-        axis.stairs(np.histogram(bad, edges)[0] / totals.clip(1), edges, color=RED, fill=True, alpha=0.35)
+        axis.stairs(
+            np.histogram(bad, edges)[0] / totals.clip(1), edges, color=RED, fill=True, alpha=0.35
+        )
         axis.plot(bad[:2000], np.zeros(len(bad[:2000])), "|", color=RED, markersize=14)
         axis.set_xlabel(label(name))
     axes[0].set_ylabel("share that failed")

@@ -44,7 +44,9 @@ def _curves(measurement: Measurement) -> _Curves:
         case "minkowski":
             names = ["V₀", "V₁ [Mpc$^{-1}$]", "V₂ [Mpc$^{-2}$]", "V₃ [Mpc$^{-3}$]"]
             unit = "threshold [σ]" if summary.unit == "sigma" else "threshold [mK]"
-            return _Curves("threshold", unit, panel="functional", panel_labels=dict(enumerate(names)))
+            return _Curves(
+                "threshold", unit, panel="functional", panel_labels=dict(enumerate(names))
+            )
         case "bubble-sizes":
             return _Curves("radius_mpc", "R [Mpc]", "dP / d ln R", log_x=True)
         case "moments":
@@ -53,7 +55,9 @@ def _curves(measurement: Measurement) -> _Curves:
         case "wavelets":
             unit = "mK" if summary.power == 1 else f"mK$^{{{summary.power:g}}}$"
             labels = {n: f"S, l = {n} [{unit}]" for n in range(summary.max_degree + 1)}
-            return _Curves(None, "σ₁ or σ₁→σ₂ [Mpc]", log_y=True, panel="degree", panel_labels=labels)
+            return _Curves(
+                None, "σ₁ or σ₁→σ₂ [Mpc]", log_y=True, panel="degree", panel_labels=labels
+            )
     return _Curves(None, "entry", "value")
 
 
@@ -89,7 +93,9 @@ def plot_summary(measurement: Measurement, band: np.ndarray | None = None) -> Fi
             paths = zip(bins["scale_mpc"][at], bins["second_scale_mpc"][at], strict=True)
             axis.set_xticks(x, [f"{a:g}→{b:g}" if b else f"{a:g}" for a, b in paths], rotation=60)
     if "redshift" in bins:
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+        figure.legend(
+            *axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False
+        )
     return figure
 
 
@@ -97,7 +103,9 @@ def _plain_log_x(axis: Axes) -> None:
     axis.set_xscale("log")
     low, high = axis.get_xlim()
     steps = (1, 2, 3, 5, 7) if high / low < 15 else (1, 3)
-    ticks = [t for power in range(-3, 4) for step in steps if low <= (t := step * 10.0**power) <= high]
+    ticks = [
+        t for power in range(-3, 4) for step in steps if low <= (t := step * 10.0**power) <= high
+    ]
     axis.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axis.tick_params(axis="x", which="minor", labelbottom=False)
 
@@ -127,7 +135,14 @@ def _images(
             # The first and last centres add up to the map's size.
             depth, y = (bins[name][at][[0, -1]].sum() for name in ("depth_mpc", "y_mpc"))
             middle = values[at].reshape(summary.shape)[summary.shape[0] // 2]
-            image = axis.imshow(middle, norm=norm, cmap="RdBu_r", origin="lower", aspect="auto", extent=(0, depth, 0, y))
+            image = axis.imshow(
+                middle,
+                norm=norm,
+                cmap="RdBu_r",
+                origin="lower",
+                aspect="auto",
+                extent=(0, depth, 0, y),
+            )
         axis.set(xlabel=labels[0], title=f"z = {z:.2f}")
     axes[0].set_ylabel(labels[1])
     figure.colorbar(image, ax=axes, label=labels[2])

@@ -153,7 +153,12 @@ def _quiet() -> Iterator[None]:
 
 def _matter_for(inputs: Inputs) -> _Matter:
     global _latest
-    key = (inputs.random_seed, inputs.cosmo_params, inputs.simulation_options, inputs.matter_options)
+    key = (
+        inputs.random_seed,
+        inputs.cosmo_params,
+        inputs.simulation_options,
+        inputs.matter_options,
+    )
     if _latest.key != key:
         _latest = _Matter()  # Free the old fields before making new ones.
         _latest = _Matter(key, py21cmfast.compute_initial_conditions(inputs=inputs))

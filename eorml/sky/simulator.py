@@ -86,7 +86,9 @@ class Simulator(Record):
             raise InputError("redshift is a setting of its own; take it out of `fixed`")
         for redshift in self.redshift_range or ():
             _check_redshift(redshift)
-        request = Request(self.template, self.cells, self.box_mpc, self.redshift or 8.0, None, False)
+        request = Request(
+            self.template, self.cells, self.box_mpc, self.redshift or 8.0, None, False
+        )
         cosmology = self._cosmology(request, canonical_inputs(self.fixed))
         if self.redshift_range:
             self._slices = count_slices(self.redshift_range, request.cell_mpc, cosmology)
@@ -128,7 +130,7 @@ class Simulator(Record):
         return Geometry(shape, request.cell_mpc, redshifts, cosmology)
 
     def check(self, prior: Prior) -> None:
-        """Refuse a prior with a parameter that is unknown, fixed, out of range or without effect."""
+        """Refuse a prior with a parameter that is unknown, fixed, out of range or ignored."""
         fixed = canonical_inputs(self.fixed)
         draws = prior.sample(1000, seed=0)
         central = dict(zip(prior.names, draws.median(0).values.tolist(), strict=True))
@@ -158,7 +160,9 @@ class Simulator(Record):
         request, values = self._resolve(parameters)
         if self.engine == "torch":
             sky_bytes = 8 * batch * self.geometry(parameters).voxels
-            return sky_bytes + fast.peak_bytes(request, split_inputs(request, [values], self.tables)[0])
+            return sky_bytes + fast.peak_bytes(
+                request, split_inputs(request, [values], self.tables)[0]
+            )
         return _reference().peak_bytes(request, values)
 
     def save_tables(self, path: str | Path) -> None:
@@ -189,7 +193,9 @@ class Simulator(Record):
             raise InputError("no redshift: set redshift or redshift_range, or make it a parameter")
         _check_redshift(redshift)
         dvdr = bool(self.redshift_range) if self.dvdr is None else self.dvdr
-        return Request(self.template, self.cells, self.box_mpc, redshift, self._slices, dvdr), values
+        return Request(
+            self.template, self.cells, self.box_mpc, redshift, self._slices, dvdr
+        ), values
 
     def _cosmology(self, request: Request, values: dict[str, Any]) -> FLRW:
         """The cosmology of these inputs. Getting it makes the engine validate all of them."""

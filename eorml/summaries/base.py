@@ -68,7 +68,9 @@ class Summary(Record):
 
     def _over_sections(self, *cubes: Cube) -> Measurement:
         if not all(isinstance(cube, Cube) for cube in cubes):
-            raise InputError("a summary takes a Cube; make one with Cube(array, cell_mpc, redshifts)")
+            raise InputError(
+                "a summary takes a Cube; make one with Cube(array, cell_mpc, redshifts)"
+            )
         geometry = cubes[0].geometry
         fields = [cube.brightness_mk.reshape(-1, *geometry.shape) for cube in cubes]
         for brightness in fields:
@@ -105,7 +107,9 @@ def _sections(
         bounds = np.arange(chunks + 1) * (slices // chunks)
     else:
         name = "redshift_edges" if redshift_edges else "frequency_edges_mhz"
-        edges = np.array(redshift_edges or frequency_mhz(0) / np.array(frequency_edges_mhz)[::-1] - 1)
+        edges = np.array(
+            redshift_edges or frequency_mhz(0) / np.array(frequency_edges_mhz)[::-1] - 1
+        )
         if edges[0] < 2 * z[0] - z[1] or edges[-1] > 2 * z[-1] - z[-2]:
             raise InputError(
                 f"{name} reach past the light cone, which spans z = {z[0]:.3f} to {z[-1]:.3f} "

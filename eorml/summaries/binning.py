@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from eorml import fourier
 from eorml.errors import InputError
@@ -18,8 +19,10 @@ class Binning:
 
     kept: Tensor | None
     """(x × y, 2 k∥) over real and imaginary parts; None where no filter has acted."""
-    ring: Tensor
-    """(x × y,) the ring of each row."""
+    rows: Tensor
+    """The x × y rows, ring by ring..."""
+    starts: Tensor
+    """... and where each ring starts among them."""
     bin: Tensor
     """(rings, k∥) the bin of each ring's modes; one past the last for those in none."""
     weight: Tensor
@@ -28,17 +31,21 @@ class Binning:
 
     def cross(self, first: Tensor, second: Tensor) -> Tensor:
         """(batch, bins) the mean of Re(first × second*) for two batches of `rfftn` modes."""
-        products = (torch.view_as_real(first) * torch.view_as_real(second)).reshape(len(first), len(self.ring), -1)
+        products = (torch.view_as_real(first) * torch.view_as_real(second)).reshape(
+            len(first), len(self.rows), -1
+        )
         if self.kept is not None:
             products = products * self.kept
-        rings = torch.stack([_by_ring(rows, self.ring, len(self.bin)) for rows in products]).double()
+        rings = torch.stack([_by_ring(one, self.rows, self.starts) for one in products]).double()
         weighted = (rings[..., ::2] + rings[..., 1::2]) * self.weight
         sums = weighted.new_zeros(len(first), len(self.bins["modes"]) + 1)
-        return sums.scatter_add_(1, self.bin.view(1, -1).expand(len(first), -1), weighted.flatten(1))[:, :-1]
+        return sums.scatter_add_(
+            1, self.bin.view(1, -1).expand(len(first), -1), weighted.flatten(1)
+        )[:, :-1]
 
 
-def _by_ring(rows: Tensor, ring: Tensor, rings: int) -> Tensor:
-    return rows.new_zeros(rings, rows.shape[1]).scatter_add_(0, ring[:, None].expand_as(rows), rows)
+def _by_ring(table: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
+    return embedding_bag(rows, table, starts, mode="sum")
 
 
 def bin_of(k: Tensor, edges: tuple[float, ...]) -> Tensor:
@@ -53,9 +60,11 @@ def binning(
 ) -> Binning:
     """Spherical bins for one set of edges, or cylindrical ones for edges in k⊥ and k∥."""
     k_perp, k_par = fourier.cylindrical(geometry)
-    radii, ring = k_perp.flatten().unique(return_inverse=True)
+    rising, rows = k_perp.flatten().sort(stable=True)
+    radii, sizes = rising.unique_consecutive(return_counts=True)
+    starts = sizes.cumsum(0) - sizes
     kept = geometry.kept_modes().flatten(0, 1).float()
-    modes = _by_ring(kept, ring, len(radii)) * fourier.multiplicity(geometry.shape[2])
+    modes = _by_ring(kept, rows, starts) * fourier.multiplicity(geometry.shape[2])
     k_perp, k_par = torch.broadcast_tensors(radii[:, None], k_par)
     k = (k_perp**2 + k_par**2).sqrt()
     axes = {"k": k} if len(edges) == 1 else {"k_perp": k_perp, "k_par": k_par}
@@ -82,14 +91,20 @@ def binning(
         cell, size = filled.nonzero().flatten(), len(edges[1]) - 1
         bins |= {"k_perp_bin": cell // size, "k_par_bin": cell % size}
     renumbered = torch.cat([filled.cumsum(0) - 1, filled.sum()[None]])[index]
-    weight = (fourier.multiplicity(geometry.shape[2]) / in_bin[index.clamp(max=count - 1)]).where(inside, 0)
+    weight = (fourier.multiplicity(geometry.shape[2]) / in_bin[index.clamp(max=count - 1)]).where(
+        inside, 0
+    )
     mask = kept.repeat_interleave(2, -1).to(device) if geometry.filters else None
-    return Binning(mask, ring.to(device), renumbered.to(device), weight.to(device), bins)
+    return Binning(
+        mask, rows.to(device), starts.to(device), renumbered.to(device), weight.to(device), bins
+    )
 
 
 def empty_bins(geometry: Geometry, edges: tuple[float, ...], filled: Tensor) -> InputError:
     """The refusal of spherical bins that hold no mode."""
-    empty = [f"[{edges[i]:.3g}, {edges[i + 1]:.3g})" for i in (~filled).nonzero().flatten().tolist()]
+    empty = [
+        f"[{edges[i]:.3g}, {edges[i + 1]:.3g})" for i in (~filled).nonzero().flatten().tolist()
+    ]
     return InputError(
         f"k_edges: no mode lies in {', '.join(empty)}; {_reach(geometry)}. Merge or drop those bins"
     )

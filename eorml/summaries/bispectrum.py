@@ -56,7 +56,9 @@ class Bispectrum(Summary):
             modes = [shell.crop(spectrum) for shell in shells]
             value = _triangle_sums(modes, triples) * volume**2 / counts
             if self.normalised:
-                power = torch.stack([s.mean_square(m) / s.k for s, m in zip(shells, modes, strict=True)])
+                power = torch.stack(
+                    [s.mean_square(m) / s.k for s, m in zip(shells, modes, strict=True)]
+                )
                 value = ratio(value, (volume * power)[torch.tensor(triples)].prod(-1).sqrt())
             values.append(value)
         return torch.stack(values), bins

@@ -1,5 +1,6 @@
 """The cube itself on a coarser grid, for neural compressors."""
 
+from functools import lru_cache
 from typing import ClassVar
 
 import torch
@@ -23,14 +24,21 @@ class Maps(Summary):
     """Of each section's map."""
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
-        sizes = list(zip(geometry.shape, self.shape, strict=True))
-        if any(coarse > fine for fine, coarse in sizes):
-            raise InputError(f"shape {self.shape} is finer than the section's, {geometry.shape}")
-        x, y, z = (_shares(fine, coarse).to(fields[0]) for fine, coarse in sizes)
+        (x, y, z), bins = _plan(geometry, self.shape, fields[0].device, fields[0].dtype)
         maps = (x @ fields[0].flatten(2)).unflatten(2, geometry.shape[1:])
-        centres = [(torch.arange(coarse) + 0.5) * geometry.cell_mpc * fine / coarse for fine, coarse in sizes]
-        bins = grid_of(x_mpc=centres[0], y_mpc=centres[1], depth_mpc=centres[2])
         return (y @ maps @ z.T).flatten(1), bins
+
+
+@lru_cache(maxsize=16)
+def _plan(
+    geometry: Geometry, shape: tuple[int, int, int], device: torch.device, dtype: torch.dtype
+) -> tuple[list[Tensor], Bins]:
+    sizes = list(zip(geometry.shape, shape, strict=True))
+    if any(coarse > fine for fine, coarse in sizes):
+        raise InputError(f"shape {shape} is finer than the section's, {geometry.shape}")
+    x, y, z = ((torch.arange(n) + 0.5) * geometry.cell_mpc * fine / n for fine, n in sizes)
+    shares = [_shares(fine, coarse).to(device, dtype) for fine, coarse in sizes]
+    return shares, grid_of(x_mpc=x, y_mpc=y, depth_mpc=z)
 
 
 def _shares(fine: int, coarse: int) -> Tensor:

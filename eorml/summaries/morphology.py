@@ -122,7 +122,9 @@ class BubbleSizes(Summary):
         at = torch.tensor([steps.index(step) for step in whole], device=dark.device)
         beyond = outlasting[:, at].lerp(outlasting[:, at + 1], outlasting.new_tensor(part))
         density = -beyond.diff() / outlasting.new_tensor(np.diff(np.log(edges)))
-        return ratio(density, outlasting[:, :1]), grid_of(radius_mpc=np.sqrt(edges[1:] * edges[:-1]))
+        return ratio(density, outlasting[:, :1]), grid_of(
+            radius_mpc=np.sqrt(edges[1:] * edges[:-1])
+        )
 
 
 def _runs(dark: Tensor, axis: int, steps: list[int]) -> Tensor:
@@ -151,5 +153,9 @@ class Moments(Summary):
             flat, variance = _centred(smoothed(fields[0], geometry, sigma))
             square, variance = flat.square(), variance.double()
             third, fourth = (flat.mul_(square).mean(1), square.square_().mean(1))
-            values += [variance, ratio(third, variance**1.5), ratio(fourth - 3 * variance**2, variance**2)]
+            values += [
+                variance,
+                ratio(third, variance**1.5),
+                ratio(fourth - 3 * variance**2, variance**2),
+            ]
         return torch.stack(values, -1), grid_of(smoothing_mpc=self.smoothing_mpc, order=(2, 3, 4))

@@ -24,7 +24,9 @@ class _Spectrum(Summary):
 
     def _modes(self, brightness: Tensor) -> Tensor:
         if self.taper:
-            window = TAPERS[self.taper](brightness.shape[-1], dtype=brightness.dtype, device=brightness.device)
+            window = TAPERS[self.taper](
+                brightness.shape[-1], dtype=brightness.dtype, device=brightness.device
+            )
             mean = brightness.mean(fourier.SPACE, keepdim=True)
             brightness = (brightness - mean) * (window / window.square().mean().sqrt())
         return torch.fft.rfftn(brightness, dim=fourier.SPACE)

@@ -57,7 +57,10 @@ class WaveletScattering(Summary):
                 paths.append((degree, sigma, 0.0))
                 if self.second_order and (wider := scales[index + 1 :]):
                     modes = torch.fft.rfftn(first, dim=fourier.SPACE)
-                    values += [modulus(modes, s, degree).pow_(self.power).mean(fourier.SPACE) for s in wider]
+                    values += [
+                        modulus(modes, s, degree).pow_(self.power).mean(fourier.SPACE)
+                        for s in wider
+                    ]
                     paths += [(degree, sigma, second) for second in wider]
         degrees, firsts, seconds = torch.tensor(paths, dtype=torch.float64).T
         bins = {"degree": degrees.long(), "scale_mpc": firsts, "second_scale_mpc": seconds}

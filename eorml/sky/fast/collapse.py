@@ -107,7 +107,9 @@ def haloes(settings: Settings, cell_mpc: float, redshift: float, device: torch.d
 
     variance = tables.variance(UNIVERSAL_LOG_MASS)
     nu = np.sqrt(ST_A / variance) * DELTA_C / growth
-    multiplicity = ST_NORM * np.sqrt(2 / np.pi) * (1 + nu ** (-2 * ST_P)) * nu * np.exp(-(nu**2) / 2)
+    multiplicity = (
+        ST_NORM * np.sqrt(2 / np.pi) * (1 + nu ** (-2 * ST_P)) * nu * np.exp(-(nu**2) / 2)
+    )
     slope = -tables.variance(UNIVERSAL_LOG_MASS, 1) / (2 * variance)
     universal = multiplicity * slope * (UNIVERSAL_LOG_MASS[1] - UNIVERSAL_LOG_MASS[0])
     return Haloes(lowest, step * DENSITY_STEPS, conditional, torch.from_numpy(universal).to(device))

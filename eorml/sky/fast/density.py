@@ -59,7 +59,9 @@ def _cloud(offset: Tensor, masses: Tensor) -> Tensor:
     return weights.movedim(0, 1)
 
 
-def flow(density: Tensor, redshift: float, cell_mpc: float, tables: Tables, *, gradient: bool) -> Tensor:
+def flow(
+    density: Tensor, redshift: float, cell_mpc: float, tables: Tables, *, gradient: bool
+) -> Tensor:
     """The linear line-of-sight velocity over c (comoving), or its gradient along that line."""
     cells, omega_m = len(density), tables.inputs["OMm"]
     # 21cmFAST converts redshift to time without radiation.

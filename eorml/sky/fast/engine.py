@@ -38,7 +38,9 @@ class _Node:
     """Slices of the sky, the slices (counted from `start`) that fill them, and their weights."""
 
     @classmethod
-    def sharing(cls, redshift: float, shares: Tensor, box_slices: np.ndarray, cells: int) -> "_Node":
+    def sharing(
+        cls, redshift: float, shares: Tensor, box_slices: np.ndarray, cells: int
+    ) -> "_Node":
         used = shares.nonzero().flatten().cpu().numpy()
         start = int(box_slices[used[0]])
         taken = (box_slices[used] - start) % cells
@@ -107,7 +109,9 @@ def simulate(
         memory = _latest = _Memory(key, memory.initial, request)
 
     layout = _layout(request, settings, device)
-    sources = collapse.Sources.of(parameters.to(device), collapse.scales(settings, request.cell_mpc))
+    sources = collapse.Sources.of(
+        parameters.to(device), collapse.scales(settings, request.cell_mpc)
+    )
     shape = (len(parameters), *layout.geometry.shape)
     brightness, neutral = zeros(shape, device), zeros(shape, device)
     flow = zeros(shape[1:], device) if request.dvdr and memory.dvdr is None else None

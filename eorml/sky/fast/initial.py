@@ -15,7 +15,9 @@ from eorml.arrays import slabs, zeros
 from eorml.sky.fast.tables import Tables
 
 STARTING_REDSHIFT = 300.0
-SPHERE_OF_A_CELL = (3 / (4 * math.pi)) ** (1 / 3)  # The radius that holds a cell's volume, in cells.
+SPHERE_OF_A_CELL = (3 / (4 * math.pi)) ** (
+    1 / 3
+)  # The radius that holds a cell's volume, in cells.
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ def _density_and_second_order_source(potential: Tensor, k: Tensor) -> tuple[Tens
         for power in (x0, x1, x2):
             power[:, y] = torch.fft.ifft(rows, dim=0, norm="forward")
             rows *= kx
+    factors: list[tuple[Tensor, Tensor | int]]
     factors = [(x2, 1), (x0, ky * ky), (x0, kz * kz), (x1, ky), (x1, kz), (x0, ky * kz)]
     # Each slab's results take the place of its inputs.
     density = torch.view_as_real(x1).flatten(2)[..., :size]

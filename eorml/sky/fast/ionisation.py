@@ -97,7 +97,7 @@ def smooth(density: Tensor, slices: int, box_mpc: float, grid: Scales, table: Ha
 
 
 def neutral_fraction(smoothed: Smoothed, sources: Sources, table: Haloes) -> Tensor:
-    """(batch, x, y, slices): zero in ionised cells, and 1 − ζ f_coll at the cell's scale elsewhere."""
+    """(batch, x, y, slices): zero in ionised cells, else 1 − ζ f_coll at the cell's scale."""
     log_budget, log_average = sources.log_budget(table)
     # Rescale each radius so that its mean over the box is the Universe's.
     box_mean = (_at_centres(log_budget, HISTOGRAM_BINS).exp_() * smoothed.histograms).sum(-1)
@@ -129,7 +129,9 @@ def neutral_fraction(smoothed: Smoothed, sources: Sources, table: Haloes) -> Ten
 
 def _at_centres(table: Tensor, bins: int) -> Tensor:
     """Interpolate tables over density to the centres of equal bins."""
-    return interpolate(table, 2 * bins + 1, mode="linear", align_corners=True)[..., 1::2].contiguous()
+    return interpolate(table, 2 * bins + 1, mode="linear", align_corners=True)[
+        ..., 1::2
+    ].contiguous()
 
 
 def _crossings(log_budget: Tensor) -> tuple[Tensor, list[int]]:

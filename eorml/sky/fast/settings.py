@@ -113,7 +113,9 @@ def _settings(request: Request, values: Mapping[str, Any], tables: Path | None) 
     for name in (*NUMERICS, *COSMOLOGY):
         if values[name] <= (floor := int(name.endswith("FACTOR"))):
             raise InputError(f"{name} must be above {floor}, not {values[name]:g}")
-    refinement = values["DIM"] / request.cells if "DIM" in values else values["HIRES_TO_LOWRES_FACTOR"]
+    refinement = (
+        values["DIM"] / request.cells if "DIM" in values else values["HIRES_TO_LOWRES_FACTOR"]
+    )
     if refinement != int(refinement) or refinement < 2:
         raise InputError(
             f"the torch engine needs 2, 3, 4, ... particles along a cell, not {refinement:g}; "

@@ -1,0 +1,223 @@
+"""Campaigns: scaling, overhead, kills, size, dispatch rate and `eorml plan`. About twenty minutes.
+
+python studies/speed/campaigns.py [scaling] [kills] [size] [dispatch] [plan]
+"""
+
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+import torch
+from timing import ROOT, in_fresh_process, record, rounded, seconds
+
+import eorml as eo
+
+BIN = Path(sys.executable).parent
+MPI = [BIN / "mpiexec", "-n", "2"]
+SMOKE, QUICKSTART = ROOT / "pipelines/smoke.toml", ROOT / "pipelines/quickstart.toml"
+
+
+def arguments(recipe, settings):
+    return [recipe, *(word for setting in settings for word in ("--set", setting))]
+
+
+def start(recipe, out, settings, *others, launcher=()):
+    command = [*launcher, BIN / "eorml", "run", *arguments(recipe, settings), "--out", out, *others]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def watch(process):
+    """Seconds until it ends, and (time, parent's bytes, largest worker's bytes) on the way."""
+    began, trace = time.perf_counter(), []
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            parent = psutil.Process(process.pid)
+            largest = max((child.memory_info().rss for child in parent.children()), default=0)
+            trace.append((time.perf_counter() - began, parent.memory_info().rss, largest))
+        time.sleep(0.2)
+    assert process.returncode == 0
+    return time.perf_counter() - began, np.array(trace)
+
+
+def scaling(scratch):
+    """The whole command, start-up included, on 21cmFAST boxes of 32³."""
+    settings = [
+        "sky.cells=32",
+        "sky.box_mpc=64",
+        "campaign.size=100",
+        "campaign.per_seed=1",
+        "calibration.size=1",
+    ]
+    runs = {"one": (["--workers", "1"], ()), "pool": (["--workers", "2"], ()), "mpi": ([], MPI)}
+    times = {
+        name: watch(
+            start(SMOKE, scratch / name, settings, "--until", "simulate", *flags, launcher=launcher)
+        )[0]
+        for name, (flags, launcher) in runs.items()
+    }
+    direct = in_fresh_process(__file__, "direct", scratch / "one")
+    return {
+        "seconds": {
+            name: rounded(value) for name, value in (times | {"21cmFAST in a loop": direct}).items()
+        },
+        "speed_up": {name: rounded(times["one"] / times[name]) for name in ("pool", "mpi")},
+        "overhead": rounded(times["one"] / direct - 1),
+    }
+
+
+def direct(folder):
+    """The same simulations by 21cmFAST alone: no start-up, checks or storage."""
+    import py21cmfast as p21
+
+    paths = sorted(folder.glob("skies/*"))
+    rows = [
+        row
+        for c in map(eo.Campaign.open, paths)
+        for row in zip(c.parameters[:, 0].tolist(), c.seeds.tolist(), strict=True)
+    ]
+    began = time.perf_counter()
+    for f_esc, seed in rows:
+        inputs = p21.InputParameters.from_template(
+            "simple", random_seed=seed, HII_DIM=32, BOX_LEN=64, F_ESC10=f_esc
+        )
+        p21.run_coeval(inputs=inputs, out_redshifts=[8.0], write=False)
+    return time.perf_counter() - began
+
+
+def kills(scratch, count=50):
+    """SIGKILL to the parent, or to every process, alternating the pool and MPI."""
+    settings = [
+        "sky.engine=torch",
+        "campaign.size=24000",
+        "campaign.per_seed=4",
+        "campaign.keep_skies=false",
+    ]
+    flags, chance, progress = ("--until", "simulate"), random.Random(0), []
+    watch(start(SMOKE, scratch / "unbroken", settings, *flags))
+    for kill in range(count):
+        process = start(
+            SMOKE, scratch / "killed", settings, *flags, launcher=MPI if kill % 2 else ()
+        )
+        time.sleep(chance.uniform(1.5, 5.5))
+        assert process.poll() is None, "the campaign ended before the last kill"
+        family = [psutil.Process(process.pid)]
+        everyone = family + family[0].children(recursive=True)
+        for member in everyone if chance.random() < 0.5 else family:
+            with suppress(psutil.Error):
+                member.send_signal(signal.SIGKILL)
+        process.wait()
+        with suppress(eo.InputError):
+            progress.append(len(eo.Campaign.open(scratch / "killed", partial=True)))
+    watch(start(SMOKE, scratch / "killed", settings, *flags))
+    killed, unbroken = (eo.Campaign.open(scratch / name) for name in ("killed", "unbroken"))
+    columns = ("indices", "parameters", "seeds", "noise_seeds", "summaries")
+    return {
+        "kills": count,
+        "kills_after_new_work": int((np.diff([0, *progress]) > 0).sum()),
+        "finished_work_lost": bool((np.diff(progress) < 0).any()),
+        "identical": all(torch.equal(getattr(killed, c), getattr(unbroken, c)) for c in columns),
+        "failures": len(killed.failures),
+    }
+
+
+def size(scratch):
+    """100,000 Gaussian skies of 8³, through the command line."""
+    recipe = scratch / "tiny.toml"
+    recipe.write_text(
+        'prior = {slope = [0, 2]}\nsky = {kind = "gaussian", cells = 8, box_mpc = 64}\n'
+        'campaign = {size = 100000}\nsummary = {kind = "moments"}\ncalibration = {size = 1}\n'
+    )
+    out, flags = scratch / "run", ("--until", "simulate")
+    took, trace = watch(start(recipe, out, [], *flags))
+    quarters = [part.max(0) for part in np.array_split(trace, 4)]
+    campaign = eo.Campaign.open(out)
+    return {
+        "simulating_s": rounded(took),
+        "parent_gb_by_quarter": [rounded(q[1] / 1e9) for q in quarters],
+        "worker_gb_by_quarter": [rounded(q[2] / 1e9) for q in quarters],
+        "files": len(list(campaign.folder.glob("*.h5"))),
+        "open_s": rounded(seconds(eo.Campaign.open, out)),
+        "stream_all_s": rounded(seconds(lambda: sum(1 for _ in campaign))),
+        "resume_finished_s": rounded(watch(start(recipe, out, [], *flags))[0]),
+        "resume_and_add_100_s": rounded(
+            watch(start(recipe, out, ["campaign.size=100100"], *flags))[0]
+        ),
+    }
+
+
+def dispatch(scratch):
+    """Empty tasks a second that the root hands to one other rank and collects."""
+    output = subprocess.check_output([*MPI, sys.executable, __file__, "root"])
+    return {"tasks_per_second": rounded(json.loads(output))}
+
+
+def root(tasks=20_000):
+    payload = os.urandom(20_000)  # As large as a pickled job with a telescope.
+    with eo.Workers() as workers:
+        if workers.is_root:
+            # The root's own worker is kept busy, so that every task crosses MPI.
+            workers.submit(None, time.sleep, 5)
+            began, done = time.perf_counter(), 0
+            while done < tasks and time.perf_counter() - began < 4:
+                workers.submit(None, len, payload)
+                workers.collect()
+                done += 1
+            print(done / (time.perf_counter() - began))
+
+
+def plan(scratch):
+    """Predicted over actual, for whole runs."""
+    cases = {
+        "smoke": (SMOKE, []),
+        "quickstart": (QUICKSTART, []),
+        "21cmFAST, 96³": (
+            SMOKE,
+            ["sky.cells=96", "sky.box_mpc=192", "campaign.size=16", "calibration.size=2"],
+        ),
+    }
+    units = {"s": 1, "min": 60, "h": 3600, "MB": 1e6, "GB": 1e9, "TB": 1e12}
+    results = {}
+    for name, (recipe, settings) in cases.items():
+        printed = subprocess.check_output(
+            [BIN / "eorml", "plan", *arguments(recipe, settings)], text=True
+        )
+        predicted = [
+            float(n) * units[unit]
+            for n, unit in re.findall(r"^\w+: +([\d.]+) (\w+)", printed, re.M)
+        ]
+        took, trace = watch(start(recipe, scratch / name, settings))
+        actual = [
+            took,
+            trace[:, 2].max(),
+            sum(p.stat().st_size for p in (scratch / name).rglob("*")),
+        ]
+        results[name] = {
+            key: {"predicted": rounded(p), "actual": rounded(a), "ratio": rounded(p / a)}
+            for key, p, a in zip(
+                ("seconds", "worker_bytes", "disk_bytes"), predicted, actual, strict=True
+            )
+        }
+    return results
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["direct", folder]:
+            print(direct(Path(folder)))
+        case ["root"]:
+            root()
+        case names:
+            for benchmark in (scaling, kills, size, dispatch, plan):
+                if not names or benchmark.__name__ in names:
+                    with TemporaryDirectory() as scratch:
+                        record(f"campaigns, {benchmark.__name__}", benchmark(Path(scratch)))

@@ -1,0 +1,70 @@
+"""The torch engine beside 21cmFAST, with the same reuse. About ten minutes.
+
+python studies/speed/engine.py            one thread each
+python studies/speed/engine.py threads    two threads each, at 64³
+python studies/speed/engine.py large      the 200³ light cone's memory
+"""
+
+import json
+import sys
+from statistics import median
+
+from timing import in_fresh_process, peak_gb, record, rounded, seconds
+
+KINDS = {"box": {"redshift": 8.0}, "light cone": {"redshift_range": (6.2, 9.0)}}
+
+
+def measure(engine, kind, cells, threads, mode):
+    import torch
+
+    import eorml as eo
+
+    torch.set_num_threads(threads)
+    if mode == "large":
+        sky = eo.Simulator(
+            engine=engine, cells=200, box_mpc=300, redshift_range=(6, 12), device="cpu"
+        )
+        return {"seconds": rounded(seconds(sky, seed=1)), "peak_gb": peak_gb()}
+    settings = {"fixed": {"N_THREADS": threads}} if engine == "21cmfast" else {"device": "cpu"}
+    sky = eo.Simulator(engine=engine, cells=cells, box_mpc=2 * cells, **KINDS[kind], **settings)
+    if mode == "uncached":
+        sky.replace(cache_gb=0)(seed=1)
+        return peak_gb()
+    # 21cmFAST's time to seed its generator varies with the seed, so short runs take several.
+    repeats = 1 if engine == "21cmfast" and (kind, cells) == ("light cone", 128) else 3
+    first = [seconds(sky, seed=0)] if engine == "torch" else []
+    new_seed = [seconds(sky, seed=seed) for seed in range(1, 1 + repeats)]
+    known = [seconds(sky, {"log10_f_esc10": f}, seed=repeats) for f in (-1.1, -0.9, -1.2)[:repeats]]
+    times = {
+        "first": (first + new_seed)[0],
+        "new_seed": median(new_seed),
+        "new_theta": median(known),
+    }
+    return {name: rounded(value) for name, value in times.items()} | {"peak_gb": peak_gb()}
+
+
+def compare(kind, cells, threads):
+    theirs, ours = (
+        in_fresh_process(__file__, engine, kind, cells, threads, "time")
+        for engine in ("21cmfast", "torch")
+    )
+    ours["uncached_peak_gb"] = in_fresh_process(__file__, "torch", kind, cells, threads, "uncached")
+    ratios = {name: rounded(theirs[name] / ours[name]) for name in ("new_seed", "new_theta")}
+    return {"21cmfast": theirs, "torch": ours, "ratio": ratios}
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case [engine, kind, cells, threads, mode]:
+            print(json.dumps(measure(engine, kind, int(cells), int(threads), mode)))
+        case ["large"]:
+            record(
+                "engine, 200³ light cone", in_fresh_process(__file__, "torch", "-", 200, 1, "large")
+            )
+        case ["threads"]:
+            record("engine, two threads", {f"{kind}, 64³": compare(kind, 64, 2) for kind in KINDS})
+        case _:
+            record(
+                "engine",
+                {f"{kind}, {n}³": compare(kind, n, 1) for n in (64, 128) for kind in KINDS},
+            )

@@ -1,0 +1,185 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import getdist
+import numpy as np
+import pytest
+from support import ROOT, assert_same_campaign, command
+
+import eorml as eo
+
+SMOKE = ROOT / "pipelines/smoke.toml"
+QUICK = ("sky.engine=torch", "campaign.size=200", "calibration.size=20")
+
+
+def test_the_smoke_recipe_on_real_21cmfast(tmp_path):
+    done = command("run", SMOKE, "--out", "run", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    run = tmp_path / "run"
+    campaign, results = eo.Campaign.open(run), json.loads((run / "results.json").read_text())
+    sky = eo.Recipe.load(SMOKE).sky(
+        {"log10_f_esc10": campaign.parameters[11, 0]}, seed=campaign.seeds[11]
+    )
+    np.testing.assert_array_equal(campaign[11].brightness_mk, sky.brightness_mk)
+    assert results["calibration"]["status"] == "inconclusive"
+    assert results["versions"]["21cmFAST"] == results["settings"]["sky"]["engine_version"]
+
+    chain = getdist.loadMCSamples(str(run / "samples/posterior"), no_cache=True)
+    assert np.median(chain["log10_f_esc10"]) == pytest.approx(
+        results["parameters"]["log10_f_esc10"]["median"]
+    )
+    assert chain.getUpper("log10_f_esc10") == -0.8
+    page = (run / "report.html").read_text()
+    assert page.count('src="data:image/png') == 4
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, pool):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, eo.run(SMOKE, folder, overrides=QUICK, workers=pool, progress=False)
+
+
+def test_one_worker_without_stored_skies_gives_the_same_results(finished, tmp_path):
+    results = eo.run(
+        SMOKE, tmp_path, overrides=(*QUICK, "campaign.keep_skies=false"), workers=1, progress=False
+    )
+    assert results | {"recipe": None} == finished[1] | {"recipe": None}
+    assert_same_campaign(
+        eo.Campaign.open(tmp_path), eo.Campaign.open(next(finished[0].glob("summaries/*/training")))
+    )
+    assert not (tmp_path / "skies/training").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "redone"),
+    [
+        ("seed=1", set()),
+        ("calibration.samples=50", set()),
+        ("inference.hidden_features=16", {"posterior.h5"}),
+        ("calibration.size=30", {"skies/calibration", "summaries/calibration"}),
+        ("mock.parameters.log10_f_esc10=-1", {"skies/mock", "summaries/mock"}),
+        ("campaign.size=240", {"skies/training", "summaries/training", "posterior.h5"}),
+        (
+            "telescope.hours=100",
+            {"summaries/mock", "summaries/training", "summaries/calibration", "posterior.h5"},
+        ),
+    ],
+)
+def test_a_change_redoes_only_what_depends_on_it(finished, tmp_path, pool, change, redone):
+    folder = shutil.copytree(finished[0], tmp_path / "run")
+
+    def stored():
+        return {
+            (path.relative_to(folder), path.stat().st_mtime_ns) for path in folder.rglob("*.h5")
+        }
+
+    before = stored()
+    results = eo.run(SMOKE, folder, overrides=(*QUICK, change), workers=pool, progress=False)
+    new = {
+        re.sub(r"[-/][0-9a-f]{12}(?=/)|/[^/]*\.h5", "", str(path)) for path, _ in stored() - before
+    }
+    assert new == redone
+    assert (results == finished[1]) == (change == "seed=1")
+
+
+def test_other_physics_is_refused_and_nothing_is_lost(finished, pool):
+    before = (finished[0] / "run.json").read_text()
+    with pytest.raises(eo.InputError, match=r"sky\.box_mpc: stored 48\.0, now 50\.0"):
+        eo.run(SMOKE, finished[0], overrides=(*QUICK, "sky.box_mpc=50"), workers=pool)
+    assert (finished[0] / "run.json").read_text() == before
+
+
+def test_every_step_and_summary_runs_from_a_recipe(tmp_path, pool):
+    small = ("campaign.size=20", "calibration.size=2", "sky.cells=16", "sky.box_mpc=96")
+    results = eo.run(
+        ROOT / "pipelines/summaries.toml", tmp_path, overrides=small, workers=pool, progress=False
+    )
+    assert len(results["settings"]["steps"]) == 3
+    assert (tmp_path / "report.html").read_text().count("A summary of the mock") == 10
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("telescop.hours=1", "unknown table 'telescop'; did you mean 'telescope'"),
+        ("campaign.sise=10", r"\[campaign\] unknown key 'sise'; did you mean 'size'"),
+        (
+            "campaign.size=41",
+            r"\[campaign\] size = 41 is not a multiple of per_seed = 8; use size = 48",
+        ),
+        ("campaign.size=many", r"\[campaign\] size: input should be a valid integer"),
+        (
+            "prior.log10_f_esc10=[0, -2]",
+            r"\[prior\] log10_f_esc10: the bounds \[0, -2\] are reversed",
+        ),
+        (
+            "prior.log10_mturn=[8, 9]",
+            r"\[prior\] unknown parameter 'log10_mturn'; did you mean 'log10_m_turn'",
+        ),
+        (
+            "prior.log10_l_x=[39, 41]",
+            r"\[prior\] log10_l_x changes nothing .* needs spin temperature",
+        ),
+        ("sky.fixed.log10_f_esc10=-1", "both fixed and in the prior"),
+        ("sky.template=Park19", r"\[sky\] box_mpc = 48 is too small"),
+        ("wedge.buffer_k=0.5", r"\[summary\] k_edges: no mode lies in \[0.2, 0.5\)"),
+        ("summary.kind=power", r"\[summary\] unknown kind 'power'; did you mean 'power-"),
+        ("mock.parameters.log10_f_esc10=0", r"\[mock\] .* outside its prior"),
+        ("sky.cells=2000", "each worker needs about .* TB"),
+        ("campaign.size=134217720", "more disk .*keep_skies = false"),
+        ("seed.x=1", "cannot apply"),
+    ],
+)
+def test_bad_recipes_are_refused_before_anything_is_written(tmp_path, pool, change, message):
+    with pytest.raises(eo.InputError, match=message):
+        eo.run(SMOKE, tmp_path / "run", overrides=[change], workers=pool)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_foreign_folder_is_refused_in_one_line_and_left_alone(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    done = command("run", SMOKE, "--out", tmp_path)
+    assert done.returncode == 1
+    assert re.fullmatch(r"error: .* holds something else \('thesis.tex'.*\n", done.stderr)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+@pytest.mark.parametrize(
+    "recipe", sorted(ROOT.glob("pipelines/*.toml")), ids=lambda path: path.stem
+)
+def test_shipped_recipes_are_valid_even_as_windows_saves_them(recipe, tmp_path):
+    (tmp_path / "saved.toml").write_text(recipe.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert eo.Recipe.load(tmp_path / "saved.toml").tables == eo.Recipe.load(recipe).tables
+    assert eo.Recipe.load(recipe).rehearse() > 0
+
+
+def test_the_plan_predicts_the_disk(finished, monkeypatch):
+    from eorml.pipeline import plan
+
+    monkeypatch.setattr(plan, "PROBE_SECONDS", 0.2)
+    predicted = plan.plan(eo.Recipe.load(SMOKE, QUICK), workers=2)
+    used = sum(path.stat().st_size for path in finished[0].rglob("*"))
+    assert 0.7 < predicted.disk_bytes / used < 1.4
+    assert re.match(r"time: .* with 2 workers.*\nmemory: .*MB.*\ndisk: .*MB", str(predicted))
+
+
+def test_help_loads_nothing_heavy():
+    script = "import sys, eorml.cli; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "numpy", "astropy", "pydantic"} & set(loaded)
+
+
+def test_doctor_finds_a_broken_library_and_names_the_mend(tmp_path):
+    (tmp_path / "py21cmfast.py").write_text("raise ImportError('libgsl.so.27: not found')")
+    done = command("doctor", cwd=tmp_path)
+    assert done.returncode == 1
+    assert re.search(
+        r"BROKEN +21cmFAST +ImportError: libgsl.*\n +mend: .*gsl.*pip install", done.stdout
+    )
+    assert done.stdout.count("BROKEN") == 1
+    assert re.search(r"ok +torch", done.stdout)
