@@ -39,11 +39,17 @@ def require_finite(tensor: Tensor, name: str) -> None:
         )
 
 
-def zeros(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+def zeros(
+    shape: Sequence[int],
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    fill: bool = True,
+) -> Tensor:
     """`torch.zeros` for large arrays. NumPy asks Linux for huge pages, which fill 3× faster."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
-    return torch.from_numpy(np.zeros(shape, str(dtype).removeprefix("torch.")))
+    make = np.zeros if fill else np.empty
+    return torch.from_numpy(make(shape, str(dtype).removeprefix("torch.")))
 
 
 def slabs(count: int, size: int, device: torch.device) -> list[slice]:
@@ -56,7 +62,7 @@ def transposed(matrices: Tensor) -> Tensor:
     """A contiguous copy with the last two axes swapped; torch is 7× faster on plain matrices."""
     if matrices.device.type != "cpu" or matrices.requires_grad:
         return matrices.mT.clone(memory_format=torch.contiguous_format)
-    result = matrices.new_empty(matrices.mT.shape)
+    result = zeros(matrices.mT.shape, matrices.device, matrices.dtype, fill=False)
     for into, matrix in zip(
         result[None].flatten(0, -3), matrices[None].flatten(0, -3), strict=True
     ):

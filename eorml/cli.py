@@ -80,6 +80,20 @@ def plan(recipe: RecipePath, overrides: Overrides = None, workers: WorkerCount =
 
 
 @app.command()
+def train(
+    recipe: RecipePath,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where the weights are written.")],
+    overrides: Overrides = None,
+) -> None:
+    """Train a network that recovers ionised regions, or resume training it."""
+    from eorml.pipeline.network import train_from_recipe
+
+    run = train_from_recipe(recipe, out, overrides or ()).training[-1]
+    best = min(loss for _, loss in run["validation"])
+    print(f"Wrote {out}: {run['step']} steps, validation loss {best:.4f}.")
+
+
+@app.command()
 def status(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]) -> None:
     """Show how far a run has got, even while it is running."""
     from eorml.pipeline.folder import status as read_status

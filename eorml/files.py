@@ -114,22 +114,33 @@ def open_hdf5(path: str | Path, kind: str) -> Iterator[tuple[h5py.File, dict[str
         raise StorageError(f"{path} is damaged or is not an eorml {kind} file: {error}") from error
 
 
-def save_arrays(
-    path: str | Path, kind: str, description: Mapping[str, Any], arrays: Mapping[str, Any]
+def save_tensors(
+    path: str | Path,
+    kind: str,
+    description: Mapping[str, Any],
+    groups: Mapping[str, Mapping[str, Any]],
 ) -> None:
-    """Write named arrays, each with a checksum, and their description."""
+    """Write groups of named tensors, each with a checksum, and their description."""
 
     def fill(file: h5py.File) -> None:
-        for name, values in arrays.items():
-            file.create_dataset(name, data=values, fletcher32=values.ndim > 0 and values.size > 0)
+        for group, tensors in groups.items():
+            for name, tensor in tensors.items():
+                values = tensor.detach().cpu().numpy()
+                checked = values.ndim > 0 and values.size > 0
+                file.create_dataset(f"{group}/{name}", data=values, fletcher32=checked)
 
     write_bytes(path, hdf5_image(kind, description, fill))
 
 
-def load_arrays(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The description and arrays that `save_arrays` wrote."""
+def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The description and groups that `save_tensors` wrote."""
+    import torch  # Late, so that MPI ranks can check and merge files without it.
+
     with open_hdf5(path, kind) as (file, description):
-        return description, {name: dataset[...] for name, dataset in file.items()}
+        return description, {
+            group: {name: torch.from_numpy(dataset[...]) for name, dataset in members.items()}
+            for group, members in file.items()
+        }
 
 
 @contextmanager

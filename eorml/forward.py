@@ -36,8 +36,15 @@ class ForwardModel:
         noise_seed: int | None = None,
     ) -> Cube:
         """Simulate and observe. `noise_seed` redraws the noise on the same sky."""
+        self.require_unseen(seed)
         sky = require_cube(self.sky(parameters or {}, seed=seed), self.sky)
         return self.observe(sky, seed=seed if noise_seed is None else noise_seed)
+
+    def require_unseen(self, sky_seeds: Any) -> None:
+        """Refuse skies that a learned step was trained on."""
+        for step in self.steps:
+            if hasattr(step, "require_unseen"):
+                step.require_unseen(sky_seeds)
 
     def observe(self, sky: Cube, *, seed: int) -> Cube:
         """Apply the steps to a clean sky."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,20 +56,25 @@ def from_channels(images: Tensor) -> Tensor:
     return transposed(images.flatten(-2)).unflatten(-2, images.shape[-2:])
 
 
+def reflected(positions: Tensor, size: int) -> Tensor:
+    """Positions beyond either end of an axis, folded back as in a pair of mirrors."""
+    return torch.minimum(positions % (2 * size), (-1 - positions) % (2 * size))
+
+
 def mirrored(modes: Tensor, axes: tuple[int, ...]) -> Tensor:
     """The values at −k."""
     return modes.flip(axes).roll([1] * len(axes), axes)
 
 
 def white_spectrum(
-    shape: Sequence[int], axes: int, seed: int, stream: str, device: torch.device
+    shape: Sequence[int], axes: int, source: np.random.Generator, device: torch.device
 ) -> Tensor:
     """The real transform, over the last `axes` axes, of a white field of this shape.
 
     Real and imaginary parts have unit variance. Drawing modes directly saves a transform.
     """
     size = shape[-1]
-    modes = seeds.normal((*shape[:-1], size // 2 + 1, 2), seed, stream, device)
+    modes = seeds.normal((*shape[:-1], size // 2 + 1, 2), source, device)
     modes = torch.view_as_complex(modes)
     others = tuple(range(1 - axes, 0))
     # These planes hold both k and -k, which a real field ties together.

@@ -12,7 +12,9 @@ from eorml.errors import InputError, unknown
 class Record(BaseModel):
     """Settings built from keywords, which are also the keys of the matching recipe table."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     positional: ClassVar[tuple[str, ...]] = ()
     """Fields that may be given without their name."""
@@ -63,6 +65,12 @@ def _rising(values: tuple[float, ...]) -> tuple[float, ...]:
     return values
 
 
+def _ordered(values: tuple[float, float]) -> tuple[float, float]:
+    if values[0] > values[1]:
+        raise ValueError(f"write [low, high], not {list(values)}")
+    return values
+
+
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
@@ -70,4 +78,5 @@ Count = Annotated[int, Field(ge=1)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_plain), Field(min_length=1)]
 Sizes = Annotated[tuple[NonNegative, ...], BeforeValidator(_plain), Field(min_length=1)]
 Edges = Annotated[tuple[NonNegative, ...], BeforeValidator(_plain), AfterValidator(_rising)]
+Range = Annotated[tuple[float, float], BeforeValidator(_plain), AfterValidator(_ordered)]
 Interval = Annotated[tuple[float, float], BeforeValidator(_plain), AfterValidator(_rising)]

@@ -24,6 +24,9 @@ PURPOSES = (
     "step",
     "fit",
     "sample",
+    "training step",
+    "network sky",
+    "network validation",
 )
 
 
@@ -57,14 +60,23 @@ def _scramble(word: int) -> int:
     return word ^ word >> 16
 
 
+def require_unseen(sky_seeds: Any, seen: Tensor, by: str) -> None:
+    """Refuse skies whose initial conditions a learned step has met."""
+    if shared := int(torch.isin(torch.as_tensor(sky_seeds).long().cpu(), seen).sum()):
+        raise InputError(
+            f"{shared} of these skies share their seed with {by}, which would flatter any "
+            "result; use other seeds"
+        )
+
+
 def generator(seed: int, stream: str) -> np.random.Generator:
     """A generator for one named use of `seed`, independent of its other uses."""
     return np.random.Generator(np.random.SFC64([check(seed), zlib.crc32(stream.encode())]))
 
 
-def normal(shape: Sequence[int], seed: int, stream: str, device: torch.device) -> Tensor:
+def normal(shape: Sequence[int], source: np.random.Generator, device: torch.device) -> Tensor:
     """Standard normal numbers, the same on every device up to rounding."""
-    uniform = torch.from_numpy(generator(seed, stream).random(tuple(shape), np.float32))
+    uniform = torch.from_numpy(source.random(tuple(shape), np.float32))
     # The offset centres the 2**24 possible values in (-1, 1), where erfinv is finite.
     return uniform.to(device).sub_(0.5 - 2.0**-25).mul_(2).erfinv_().mul_(2**0.5)
 

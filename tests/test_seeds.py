@@ -35,14 +35,16 @@ def test_seeds_that_would_be_truncated_are_refused(seed):
 
 
 def test_streams_of_one_seed_are_normal_and_independent():
-    sky, noise = (seeds.normal((200_000,), 1, stream, CPU) for stream in ("sky", "noise"))
+    sky, noise = (
+        seeds.normal((200_000,), seeds.generator(1, stream), CPU) for stream in ("sky", "noise")
+    )
     assert stats.kstest(sky.numpy(), "norm").pvalue > 1e-3
     assert abs((sky * noise).mean()) < 0.01
 
 
 @pytest.mark.parametrize("shape", [(4, 6, 8), (5, 3, 7)])
 def test_white_spectrum_is_that_of_a_real_white_field(shape):
-    modes = fourier.white_spectrum((3000, *shape), 3, 0, "test", CPU)
+    modes = fourier.white_spectrum((3000, *shape), 3, seeds.generator(0, "test"), CPU)
     field = torch.fft.irfftn(modes, shape, norm="ortho")
     torch.testing.assert_close(torch.fft.rfftn(field, dim=(1, 2, 3), norm="ortho"), modes)
     assert (modes.abs().square().mean(0) - 2).abs().max() < 0.25

@@ -1,6 +1,5 @@
 """Filling a campaign's gaps: sizing tasks, merging their files, and stopping a hopeless run."""
 
-import sys
 from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -11,8 +10,9 @@ from tqdm import tqdm
 
 from eorml.campaign import store
 from eorml.campaign.job import Job, Outcome, Task
-from eorml.campaign.workers import Workers, in_child
+from eorml.campaign.workers import Workers
 from eorml.errors import InputError, SimulationError
+from eorml.progress import progress_bar
 
 TASK_SECONDS = 1.0  # Long enough to hide a file's cost, short enough to lose to a kill.
 TASK_BYTES = 2**25
@@ -56,16 +56,7 @@ class Dispatch:
             raise InputError(
                 f"the simulator, steps and summary must pickle to reach the workers: {error}"
             ) from None
-        bar = tqdm(
-            desc=label,
-            total=self.size,
-            initial=self.done,
-            unit="sky",
-            smoothing=0.05,
-            mininterval=0.3 if sys.stderr.isatty() else 30,
-            disable=not label or not self.gaps,
-        )
-        with bar:
+        with progress_bar(label, self.size, self.done, "sky") as bar:
             try:
                 self._feed(workers, job, bar)
             except Exception:
@@ -82,7 +73,7 @@ class Dispatch:
                 workers.submit("merge", store.merge, self.merges.popleft())
             while workers.idle and self.gaps:
                 task = self._next_task(workers.count)
-                workers.submit("task", in_child, job, task, self.limits.time_limit_s)
+                workers.submit_job("task", job, task, self.limits.time_limit_s)
             if not workers.busy:
                 return
             kind, result = workers.collect()

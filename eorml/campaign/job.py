@@ -70,6 +70,7 @@ class Job:
             result["mean_neutral_fraction"] = float(sky.neutral_fraction.mean())
         if self.summary is None:
             return result | sky_row(sky)
+        self.model.require_unseen(int(row["seed"]))
         observed = self.model.observe(sky, seed=int(row["noise_seed"]))
         values = measure(self.summary, observed).values.detach().float()
         require_finite(values, "the summary")

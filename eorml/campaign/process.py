@@ -30,6 +30,7 @@ ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     # glibc would otherwise hand each large array back to the system, and fault it in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "THP_MEM_ALLOC_ENABLE": "1",
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
 }
 
@@ -65,17 +66,17 @@ class _Died(Exception):
 
 
 class Child:
-    """The parent's side. One thread at a time calls `run`; any thread may `close`."""
+    """The parent's side. One thread at a time calls `run`; any thread may `cancel`."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._cancelled = False
 
     def run(self, job: bytes, task: Any, time_limit_s: float) -> Any:
         """Call the pickled `job` with `task` and an `Attempts`."""
         fatal: dict[str, str] = {}
         suspects: set[str | None] = set()
-        while not self._closed:
+        while not self._cancelled:
             try:
                 return self._exchange(job, task, fatal, time_limit_s)
             except _Died as death:
@@ -87,14 +88,18 @@ class Child:
                     fatal[death.attempt] = death.cause
                 else:
                     raise SimulationError(f"a worker cannot run: {death.cause}") from None
-        self._stop()
         raise SimulationError("the run was stopped")
 
-    def close(self) -> None:
-        self._closed = True
+    def cancel(self) -> None:
+        """Make a `run` in another thread end at once."""
+        self._cancelled = True
         if process := self._process:
             process.kill()
-            process.wait()
+
+    def stop(self) -> None:
+        """End the process, once no `run` is going. The next one starts another."""
+        self._stop()
+        self._cancelled = False
 
     def _start(self) -> subprocess.Popen[bytes]:
         ours, theirs = socket.socketpair()
@@ -110,6 +115,8 @@ class Child:
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
         self._pipe = Connection(ours.detach())
+        if self._cancelled:
+            self._process.kill()
         self._tasks, self._first_bytes = 0, 0
         return self._process
 

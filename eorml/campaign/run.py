@@ -11,12 +11,12 @@ from eorml.campaign import store
 from eorml.campaign.campaign import Campaign
 from eorml.campaign.design import Design, Role
 from eorml.campaign.dispatch import Dispatch, Limits
-from eorml.campaign.identity import describe, differences
 from eorml.campaign.job import Job
 from eorml.campaign.workers import Workers
 from eorml.cube import Cube
 from eorml.errors import InputError
 from eorml.forward import ForwardModel, Sky
+from eorml.identity import describe, differences
 from eorml.prior import Prior
 from eorml.record import Count, Positive, Record
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Self, cast
 
@@ -19,12 +19,21 @@ from eorml.errors import InputError
 # How Open MPI, MPICH with its relatives, and srun say how many copies they started.
 LAUNCHED = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
-_children: dict[int, Child] = {}
+# How long a waiting rank sleeps at most. mpi4py's 1 ms takes a tenth of the core from its child.
+POLL_SECONDS = 0.008
+
+_ranks_child = Child()
 
 
-def in_child(job: bytes, task: Any, time_limit_s: float) -> Any:
-    """Run a task in the calling thread's own child process."""
-    return _children.setdefault(threading.get_ident(), Child()).run(job, task, time_limit_s)
+def _on_this_rank(job: bytes, task: Any, time_limit_s: float) -> Any:
+    return _ranks_child.run(job, task, time_limit_s)
+
+
+@dataclass(frozen=True)
+class _Worker:
+    executor: Executor
+    child: Child | None
+    """None on another rank, which keeps its own."""
 
 
 def usable_cores() -> int:
@@ -73,9 +82,9 @@ class Workers:
         self.is_root: bool = not self._world or self._world.rank == 0
         self.count: int = self._world.size if self._world else count or usable_cores()
         self.on_this_node = self.count
-        self._free: deque[Executor] = deque()
-        self._finished: SimpleQueue[tuple[Executor, Future[Any], Any]] = SimpleQueue()
-        self._threads: set[int] = set()
+        self._free: deque[_Worker] = deque()
+        self._finished: SimpleQueue[tuple[_Worker, Future[Any], Any]] = SimpleQueue()
+        self._children: list[Child] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -83,47 +92,41 @@ class Workers:
                 from mpi4py import MPI
                 from mpi4py.futures import MPICommExecutor
 
-                self.on_this_node = self._world.allgather(node := MPI.Get_processor_name()).count(
-                    node
-                )
-                self._threads.add(threading.get_ident())
-                stack.callback(self._close_children)
-                if remote := stack.enter_context(MPICommExecutor(self._world)):
-                    self._free += [cast(Executor, remote)] * (self.count - 1)
+                node = MPI.Get_processor_name()
+                self.on_this_node = self._world.allgather(node).count(node)
+                stack.callback(_ranks_child.stop)
+                if ranks := stack.enter_context(MPICommExecutor(self._world, backoff=POLL_SECONDS)):
+                    self._free += [_Worker(cast(Executor, ranks), None)] * (self.count - 1)
             if self.is_root:
-                local = self.count - len(self._free)
-                pool = ThreadPoolExecutor(
-                    local, initializer=lambda: self._threads.add(threading.get_ident())
-                )
-                self._free += [stack.enter_context(pool)] * local
-                stack.callback(self._close_children)
+                self._children = [Child() for _ in range(self.count - len(self._free))]
+                threads = stack.enter_context(ThreadPoolExecutor(len(self._children)))
+                self._free += [_Worker(threads, child) for child in self._children]
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         if self._world and kind and not issubclass(kind, Exception):
             self._world.Abort(130)  # Interrupted: do not wait for the other ranks' simulations.
+        for child in self._children:
+            child.cancel()
         self._stack.close()
-        for thread in self._threads:
-            _children.pop(thread, None)
+        for child in self._children:
+            child.stop()
 
     def release(self) -> list[tuple[Any, Any]]:
-        """Stop this process's workers, which start afresh when next needed, and wait for others.
+        """Stop this process's children, which start afresh when next needed, and wait for others.
 
         Returns the label and result of each outstanding call that finished all the same.
         """
-        self._close_children()
+        for child in self._children:
+            child.cancel()
         finished = []
         while self.busy:
             with suppress(Exception):
                 finished.append(self.collect())
-        for thread in self._threads:
-            _children.pop(thread, None)
+        for child in self._children:
+            child.stop()
         return finished
-
-    def _close_children(self) -> None:
-        for thread in list(self._threads):
-            _children.setdefault(thread, Child()).close()
 
     @property
     def idle(self) -> int:
@@ -134,15 +137,20 @@ class Workers:
         return self.count - len(self._free)
 
     def submit(self, label: Any, function: Callable[..., Any], *arguments: Any) -> None:
-        """Start a call on an idle worker."""
-        executor = self._free.pop()
-        future = executor.submit(function, *arguments)
-        future.add_done_callback(lambda done: self._finished.put((executor, done, label)))
+        """Start a call that cannot crash on an idle worker."""
+        worker = self._free.pop()
+        future = worker.executor.submit(function, *arguments)
+        future.add_done_callback(lambda done: self._finished.put((worker, done, label)))
+
+    def submit_job(self, label: Any, job: bytes, task: Any, time_limit_s: float) -> None:
+        """Start a task in an idle worker's child process."""
+        child = self._free[-1].child
+        self.submit(label, child.run if child else _on_this_rank, job, task, time_limit_s)
 
     def collect(self) -> tuple[Any, Any]:
         """The label and result of the next call to finish."""
-        executor, future, label = self._finished.get()
-        self._free.append(executor)
+        worker, future, label = self._finished.get()
+        self._free.append(worker)
         return label, future.result()
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> dict[Any, Any]:

@@ -73,49 +73,39 @@ class Posterior:
 
     def require_unseen(self, sky_seeds: Any) -> None:
         """Refuse to be scored on skies whose initial conditions were in training."""
-        if seen := int(
-            torch.isin(torch.as_tensor(sky_seeds).long().cpu(), self.training_seeds).sum()
-        ):
-            raise InputError(
-                f"{seen} of these skies share their seed with the training set, which would "
-                "flatter any score; simulate them with role='calibration'"
-            )
+        seeds.require_unseen(sky_seeds, self.training_seeds, "the training set")
 
     def save(self, path: str | Path) -> None:
         """Write one HDF5 file of weights, with a JSON description."""
-        tensors = {f"weights.{name}": value for name, value in self.network.state_dict().items()}
-        tensors |= {f"scaling.{name}": value for name, value in vars(self.scaling).items()}
-        tensors["training_seeds"] = self.training_seeds
+        groups = {
+            "weights": self.network.state_dict(),
+            "scaling": vars(self.scaling),
+            "seeds": {"training": self.training_seeds},
+        }
         description = {
             "prior": self.prior.describe(),
             "settings": self.settings.model_dump(exclude={"device"}),
             "history": self.history,
             "trained_for": self.trained_for,
         }
-        arrays = {name: value.cpu().numpy() for name, value in tensors.items()}
-        files.save_arrays(path, "posterior", description, arrays)
+        files.save_tensors(path, "posterior", description, groups)
 
     @classmethod
     def load(cls, path: str | Path, prior: Prior | None = None) -> Posterior:
         """Read a saved posterior. `prior` is needed only if it has a distribution of your own."""
-        description, arrays = files.load_arrays(path, "posterior")
+        description, groups = files.load_tensors(path, "posterior")
         prior = prior or Prior(**description["prior"])
         if list(prior.describe().items()) != list(description["prior"].items()):
             raise InputError(
                 f"{path} was trained with the prior {description['prior']}, not {prior}"
             )
-
-        def group(prefix: str) -> dict[str, Tensor]:
-            named = (name for name in arrays if name.startswith(prefix))
-            return {name.removeprefix(prefix): torch.from_numpy(arrays[name]) for name in named}
-
-        settings, scaling = Training(**description["settings"]), Scaling(**group("scaling."))
+        settings, scaling = Training(**description["settings"]), Scaling(**groups["scaling"])
         with seeds.seeded(0):
             network = npe.build(
                 settings, torch.randn(2, len(prior)), torch.randn(2, len(scaling.width))
             )
-        network.load_state_dict(group("weights."))
-        seen = torch.from_numpy(arrays["training_seeds"])
+        network.load_state_dict(groups["weights"])
+        seen = groups["seeds"]["training"]
         history, trained_for = description["history"], description["trained_for"]
         return cls(prior, settings, network.eval(), scaling, seen, history, trained_for)
 

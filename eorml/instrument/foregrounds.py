@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from eorml import fourier
+from eorml import fourier, seeds
 from eorml.cosmology import frequency_mhz
 from eorml.cube import Cube
 from eorml.errors import InputError
@@ -39,7 +39,9 @@ class Foregrounds(Record):
     def __call__(self, cube: Cube, *, seed: int) -> Cube:
         sky, grid = cube.brightness_mk, replace(cube.geometry, filters=())
         amplitude, spectrum = _shape(self, grid, sky.device, sky.dtype)
-        white = fourier.white_spectrum(sky.shape, 3, seed, "foregrounds", sky.device)
+        white = fourier.white_spectrum(
+            sky.shape, 3, seeds.generator(seed, "foregrounds"), sky.device
+        )
         residuals = torch.fft.irfftn(
             white * amplitude, grid.shape, dim=fourier.SPACE, norm="forward"
         )

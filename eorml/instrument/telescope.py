@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,7 +14,8 @@ import torch
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 from torch import Tensor
 
-from eorml import fourier
+from eorml import fourier, seeds
+from eorml.arrays import slabs
 from eorml.cosmology import distance_mpc, frequency_mhz, hubble_per_mpc
 from eorml.cube import Cube
 from eorml.errors import InputError, unknown
@@ -40,6 +42,7 @@ class Telescope(Record):
     hours: Positive
     """The whole observing time. A drift scan spreads it over the fields that pass each night."""
     hours_per_night: Annotated[float, Field(gt=0, le=24)] = 6.0
+    """Centred on transit."""
     declination_deg: Latitude | None = None
     """Of a tracked field; by default it passes overhead."""
     weighting: Literal["uniform", "natural"] = "uniform"
@@ -47,18 +50,24 @@ class Telescope(Record):
     min_coverage: Annotated[float, Field(ge=1e-9, le=1)] = 5e-4
     """uv cells whose density of baselines is below this share of the highest are dropped."""
     min_baseline_m: NonNegative = 0.0
+    """Shorter projected baselines are left out."""
     max_baseline_m: Positive | None = None
+    """Longer ones are left out."""
     smoothing_arcmin: NonNegative = 0.0
     """The FWHM of a Gaussian applied to signal and noise."""
     noise: bool = True
+    """False applies only the beam."""
     # An antenna file needs the settings below; with a preset they replace its values.
     coordinates: layouts.Coordinates | None = None
+    """Of an antenna file whose header does not say: "enu", "ecef" or "lonlat"."""
     latitude_deg: Latitude | None = None
+    """Needed with east-north-up positions."""
     aperture_m: Positive | None = None
     """The diameter of a dish or station."""
     sefd: Positive | Path | None = None
     """One polarisation's SEFD in Jy, or a table of it by frequency in MHz."""
     scan: Literal["track", "drift"] | None = None
+    """Either "track" or "drift"; an antenna file tracks by default."""
 
     _tracks: Tracks = PrivateAttr()
 
@@ -107,16 +116,22 @@ class Telescope(Record):
 
     def __call__(self, cube: Cube, *, seed: int) -> Cube:
         """The observed cube. Each member of a batch gets its own noise."""
-        sky = fourier.as_channels(cube.brightness_mk)
-        response, amplitude = _on_device(self, _grid(cube.geometry), sky.device, sky.dtype)
-        # Taking the mean out first keeps a bright monopole's rounding out of the other modes.
-        sky -= sky.mean((-2, -1), keepdim=True)
-        modes = torch.view_as_real(torch.fft.rfft2(sky)).mul_(response)
-        if self.noise:
-            white = fourier.white_spectrum(sky.shape, 2, seed, "thermal noise", sky.device)
-            modes.addcmul_(torch.view_as_real(white), amplitude)
-        observed = torch.fft.irfft2(torch.view_as_complex(modes), sky.shape[-2:], norm="forward")
-        return cube.with_brightness(fourier.from_channels(observed), filtered_by=self)
+        images, (x, y, channels) = fourier.as_channels(cube.brightness_mk), cube.geometry.shape
+        response, amplitude = _on_device(self, _grid(cube.geometry), images.device, images.dtype)
+        source = seeds.generator(seed, "thermal noise")
+        skies = images.view(-1, channels, x, y)
+        for member, part in product(range(len(skies)), slabs(channels, x * y, images.device)):
+            sky = skies[member]
+            # Taking the mean out first keeps a bright monopole's rounding out of the other modes.
+            modes = torch.fft.rfft2(sky[part] - sky[part].mean((1, 2), keepdim=True))
+            modes = torch.view_as_real(modes).mul_(response.expand(channels, -1, -1, -1)[part])
+            if self.noise:
+                white = fourier.white_spectrum(sky[part].shape, 2, source, images.device)
+                modes.addcmul_(
+                    torch.view_as_real(white), amplitude.expand(channels, -1, -1, -1)[part]
+                )
+            sky[part] = torch.fft.irfft2(torch.view_as_complex(modes), (x, y), norm="forward")
+        return cube.with_brightness(fourier.from_channels(images), filtered_by=self)
 
     def coverage(self, geometry: Geometry) -> Tensor:
         """(x, y, channels) in FFT order: the baselines in each uv cell, counting both ±u."""

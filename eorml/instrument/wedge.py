@@ -29,13 +29,13 @@ class Wedge(Record):
     """
 
     angle_deg: Annotated[float, Field(ge=0, lt=90)] | None = None
-    """A fixed ψ."""
+    """A fixed angle ψ from the k⊥ axis."""
     fov_deg: Annotated[float, Field(gt=0, le=90)] | None = None
     """The angular radius of the field of view; 90 is the horizon."""
     buffer_k: NonNegative = 0.0
-    """In 1/Mpc."""
+    """Added to the wedge's edge in k∥, in 1/Mpc."""
     min_k_par: NonNegative = 0.0
-    """In 1/Mpc."""
+    """A floor in k∥, in 1/Mpc."""
     window_mpc: Positive = 256.0
     """The length of the tapered window that rolls along a light cone."""
 
@@ -126,8 +126,7 @@ def _rolling(wedge: Wedge, grid: Geometry, device: torch.device, dtype: torch.dt
     length = hop * OVERLAP
     centres = torch.arange(-hop, slices + 2 * hop, hop)
     unbounded = centres[:, None] + torch.arange(length) - length // 2
-    folded = unbounded % (2 * slices)
-    windows = torch.minimum(folded, 2 * slices - 1 - folded)
+    windows = fourier.reflected(unbounded, slices)
 
     redshifts = np.array(grid.redshifts)[centres.clamp(0, slices - 1)]
     slopes = torch.from_numpy(wedge.slope(redshifts, grid.cosmology))

@@ -10,9 +10,9 @@ from eorml import files
 from eorml.campaign import store
 from eorml.campaign.campaign import RUN_FILE, Campaign
 from eorml.campaign.design import Design
-from eorml.campaign.identity import describe, fingerprint
 from eorml.campaign.run import require_same, sky_settings
 from eorml.errors import InputError
+from eorml.identity import describe, fingerprint
 from eorml.pipeline.recipe import Recipe
 
 POSTERIOR, RESULTS, REPORT, SAMPLES = "posterior.h5", "results.json", "report.html", "samples"

@@ -107,7 +107,7 @@ def plan(recipe: Recipe, workers: int) -> Plan:
             shared = probe.seconds_each(campaign.per_seed) if campaign.per_seed > 1 else fresh
             measured = child.run(cloudpickle.dumps(_peak_bytes), None, 60)
     finally:
-        child.close()
+        child.stop()
     work = shared * campaign.size + fresh * calibration.size
     return Plan(
         workers,
@@ -165,7 +165,7 @@ def _training_seconds(recipe: Recipe, entries: int) -> float:
 
     rows = min(recipe.campaign.size, 4096)
     theta = recipe.prior.sample(rows, seed=0)
-    x = seeds.normal((rows, entries), 0, "rehearsal", torch.device("cpu"))
+    x = seeds.normal((rows, entries), seeds.generator(0, "rehearsal"), torch.device("cpu"))
     for epochs in (1, 6):  # The first fit only warms up.
         settings = recipe.inference.replace(max_epochs=epochs).model_dump()
         began = time.perf_counter()

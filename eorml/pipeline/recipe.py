@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,6 +19,8 @@ from eorml.inference.settings import FEWEST_SIMULATIONS, Training
 from eorml.instrument.foregrounds import Foregrounds
 from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
+from eorml.pipeline.network import Reconstruction
+from eorml.pipeline.toml import read_tables, within
 from eorml.pipeline.user_code import UserFunction
 from eorml.prior import Prior
 from eorml.record import Count, Record
@@ -42,6 +42,7 @@ STEPS: dict[str, type[Record]] = {
     "foregrounds": Foregrounds,
     "telescope": Telescope,
     "wedge": Wedge,
+    "reconstructor": Reconstruction,
 }
 SUMMARIES: dict[str, type[Record]] = {
     summary.kind: summary
@@ -52,7 +53,7 @@ SUMMARIES: dict[str, type[Record]] = {
 } | {"custom": UserFunction}
 REQUIRED = ("prior", "sky", "campaign", "summary")
 TABLES = (*REQUIRED, *STEPS, "inference", "calibration", "mock")
-FILE_KEYS = ("template", "tables", "array", "sefd", "function")
+FILE_KEYS = ("template", "tables", "array", "sefd", "function", "weights")
 
 
 class TrainingSet(CampaignSettings):
@@ -75,6 +76,7 @@ class Mock(Record):
     engine: Literal["21cmfast", "torch"] | None = None
     """By default that of [sky]."""
     samples: Annotated[Count, Field(ge=100, le=10_000_000)] = 20_000
+    """From its posterior."""
 
 
 class Recipe:
@@ -102,6 +104,9 @@ class Recipe:
         self.steps = {
             n: self._build(n, step, tables[n]) for n, step in STEPS.items() if n in tables
         }
+        if "reconstructor" in self.steps:
+            with within("reconstructor"):
+                self.steps["reconstructor"] = self.steps["reconstructor"].load()
         self.summaries = self._summaries(tables["summary"])
         self.campaign: TrainingSet = self._build("campaign", TrainingSet, tables["campaign"])
         if self.campaign.size < 2 * self.campaign.per_seed:
@@ -117,15 +122,7 @@ class Recipe:
     @classmethod
     def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         """Read a TOML file, then apply overrides such as "campaign.size=500"."""
-        try:
-            tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise InputError(f"cannot read the recipe {path}: {error.strerror}") from None
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise InputError(f"{path} is not valid UTF-8 TOML: {error}") from None
-        for override in overrides:
-            _apply(tables, override)
-        return cls(tables, Path(path).parent)
+        return cls(read_tables(path, overrides), Path(path).parent)
 
     @property
     def model(self) -> ForwardModel:
@@ -153,7 +150,8 @@ class Recipe:
         for point in points:
             geometry = self.sky.geometry(point)
             cube = Cube.on(
-                geometry, seeds.normal(geometry.shape, 0, "rehearsal", torch.device("cpu"))
+                geometry,
+                seeds.normal(geometry.shape, seeds.generator(0, "rehearsal"), torch.device("cpu")),
             )
             for name, step in self.steps.items():
                 with within(name):
@@ -222,26 +220,3 @@ class Recipe:
             raise InputError("engine applies only to the 21cmFAST simulator; leave it out")
         tables = self.sky.tables if self.mock.engine == "torch" else None
         return self.sky.replace(engine=self.mock.engine, tables=tables)
-
-
-@contextmanager
-def within(table: str) -> Iterator[None]:
-    """Say which table of the recipe an error is about."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"[{table}] {error}") from None
-
-
-def _apply(tables: dict[str, Any], override: str) -> None:
-    path, equals, text = override.partition("=")
-    *parents, key = (part.strip() for part in path.split("."))
-    for parent in parents:
-        if isinstance(tables, dict):
-            tables = tables.setdefault(parent, {})
-    if not equals or not key or not isinstance(tables, dict):
-        raise InputError(f"cannot apply '{override}'; write it as table.key=value")
-    try:
-        tables[key] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        tables[key] = text.strip()  # A shell has eaten the quotes round a word.

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from eorml import files
 from eorml.campaign.campaign import RUN_FILE, Campaign
 from eorml.campaign.design import Role
-from eorml.campaign.identity import describe
 from eorml.campaign.run import simulate
 from eorml.campaign.workers import Workers
 from eorml.errors import SimulationError, StorageError, unknown
 from eorml.forward import ForwardModel
+from eorml.identity import describe
 from eorml.pipeline import folder as names
 from eorml.pipeline.folder import RunFolder
 from eorml.pipeline.plan import require_disk, require_memory

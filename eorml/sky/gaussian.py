@@ -24,11 +24,17 @@ class GaussianSky(Record):
     """
 
     cells: int = Field(ge=2)
+    """Cells along each side of the box."""
     box_mpc: Positive
+    """The side of the box."""
     redshift: Positive = 8.0
+    """Where telescopes and the wedge take it to be."""
     log10_amplitude: float = 1.0
+    """Of Δ² in mK² at `pivot_k`, unless it is in the prior."""
     slope: float = 1.0
+    """Of Δ² with k, unless it is in the prior."""
     pivot_k: Positive = 0.3
+    """In 1/Mpc."""
 
     parameters: ClassVar[tuple[str, ...]] = ("log10_amplitude", "slope")
 

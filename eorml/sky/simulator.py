@@ -50,11 +50,13 @@ class Simulator(Record):
     cells: int = Field(ge=4, le=2048)
     """Cells along each side of the box."""
     box_mpc: Positive
+    """The side of the box."""
     redshift: Positive | None = None
     """Makes a coeval box. Leave it out if `redshift` is among the parameters."""
     redshift_range: Interval | None = None
     """Makes a light cone."""
     engine: Literal["21cmfast", "torch"] = "21cmfast"
+    """Either "21cmfast" or "torch"."""
     dvdr: bool | None = None
     """The velocity-gradient correction. As in 21cmFAST, only light cones have it by default."""
     fixed: dict[str, bool | int | float | str] = Field(default_factory=dict)

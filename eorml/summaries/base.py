@@ -50,8 +50,9 @@ class Summary(Record):
     chunks: Count | None = None
     """Cut a light cone into this many sections of equal length."""
     redshift_edges: Edges | None = None
+    """Or cut it at these redshifts."""
     frequency_edges_mhz: Edges | None = None
-    """Sections always come in order of rising redshift."""
+    """Or at these frequencies. Sections always come in order of rising redshift."""
 
     @model_validator(mode="after")
     def _one_cut(self) -> Self:

@@ -42,8 +42,9 @@ class Bispectrum(Summary):
 
     kind: ClassVar[str] = "bispectrum"
     k_edges: Edges
+    """In 1/Mpc."""
     triangles: Literal["equilateral", "isosceles", "squeezed", "all"] = "equilateral"
-    """Squeezed triangles have k₁ in the first bin, and k₂ and k₃ together in a later one."""
+    """Or "isosceles", "all", or "squeezed": k₁ in the first bin, k₂ and k₃ in one later bin."""
     normalised: bool = False
     """Gives the dimensionless B √(k₁k₂k₃ / P₁P₂P₃) of Watkinson et al. 2019."""
 

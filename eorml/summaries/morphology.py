@@ -52,9 +52,11 @@ class MinkowskiFunctionals(Summary):
 
     kind: ClassVar[str] = "minkowski"
     thresholds: Annotated[Numbers, Field(max_length=255)] = (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2)
+    """In `unit`."""
     unit: Literal["sigma", "mk"] = "sigma"
-    """Thresholds count standard deviations from the section's mean, or are in mK."""
+    """Either "sigma", standard deviations from the section's mean, or "mk"."""
     smoothing_mpc: NonNegative = 0.0
+    """The standard deviation of a 3D Gaussian that is applied first."""
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         brightness = smoothed(fields[0], geometry, self.smoothing_mpc)
@@ -105,9 +107,11 @@ class BubbleSizes(Summary):
 
     kind: ClassVar[str] = "bubble-sizes"
     edges_mpc: Edges
+    """Bins of the distance to the edge."""
     threshold_mk: float = 0.0
     """Dark is at or below this: ionised in a clean sky, below the mean in an observed one."""
     smoothing_mpc: NonNegative = 0.0
+    """The standard deviation of a 3D Gaussian that is applied first."""
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         edges, axes = np.array(self.edges_mpc), (1, 2) if geometry.is_light_cone else (1, 2, 3)
@@ -146,6 +150,7 @@ class Moments(Summary):
 
     kind: ClassVar[str] = "moments"
     smoothing_mpc: Sizes = (0.0,)
+    """The standard deviation of a 3D Gaussian that is applied first."""
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         values = []

@@ -20,7 +20,7 @@ TAPERS = {"hann": torch.hann_window, "blackman": torch.blackman_window}
 
 class _Spectrum(Summary):
     taper: Literal["hann", "blackman"] | None = None
-    """Along the line of sight, normalised to keep the power of white noise."""
+    """Either "hann" or "blackman", along the line of sight. It keeps the power of white noise."""
 
     def _modes(self, brightness: Tensor) -> Tensor:
         if self.taper:
@@ -50,6 +50,7 @@ class PowerSpectrum1D(_Spectrum):
 
     kind: ClassVar[str] = "power-1d"
     k_edges: Edges
+    """In 1/Mpc."""
     dimensionless: bool = True
     """False gives P(k) in mK² Mpc³."""
 
@@ -68,7 +69,9 @@ class PowerSpectrum2D(_Spectrum):
 
     kind: ClassVar[str] = "power-2d"
     k_perp_edges: Edges
+    """In 1/Mpc."""
     k_par_edges: Edges
+    """In 1/Mpc."""
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         return self._power(geometry, fields[0], self.k_perp_edges, self.k_par_edges)
@@ -83,6 +86,7 @@ class CrossPower(_Spectrum):
 
     kind: ClassVar[str] = "cross-power"
     k_edges: Edges
+    """In 1/Mpc."""
 
     def __call__(self, cube: Cube, other: Cube | None = None) -> Measurement:
         if other is None:

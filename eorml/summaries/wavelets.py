@@ -25,9 +25,13 @@ class WaveletScattering(Summary):
 
     kind: ClassVar[str] = "wavelets"
     scales_mpc: Sizes
+    """The widths σ of the wavelets."""
     max_degree: Annotated[int, Field(ge=0, le=6)] = 2
+    """The highest l."""
     power: Positive = 1.0
+    """The exponent q."""
     second_order: bool = True
+    """False leaves out the pairs of scales."""
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         brightness, scales = fields[0], sorted(set(self.scales_mpc))

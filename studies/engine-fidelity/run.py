@@ -1,4 +1,4 @@
-"""Does the torch engine give 21cmFAST's skies? About ten minutes on one core."""
+"""Does the torch engine give 21cmFAST's skies? About twenty minutes on one core."""
 
 import json
 from importlib.metadata import version
@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from scipy import stats
 
 import eorml as eo
 
@@ -22,7 +21,7 @@ SOURCES = {
 }
 BOXES = [(48, 96), (33, 60), (64, 96), (40, 160), (64, 192), (96, 100)]
 CONES = [(32, 64, (6, 12)), (33, 100, (6.2, 9)), (24, 64, (7, 8))]
-OWN_SEEDS = {"21cmfast": 150, "torch": 1500}
+OWN_SEEDS = {"21cmfast": 300, "torch": 1500}
 
 
 def spectrum(sky):
@@ -53,8 +52,13 @@ def compare(case, sky, thetas, seed):
         means = theirs.neutral_fraction.mean((0, 1))[: sections * length].view(sections, -1).mean(1)
         errors = (power(ours).values / power(theirs).values - 1).abs().view(sections, -1)
         errors = errors[(means > 0.05) & (means < 0.95)]
+        itself = None
+        if len(errors) and errors.max() > 0.01:
+            other = sky(theta | {"INTEGRATION_METHOD_ATOMIC": "GSL-QAG"}, seed=seed)
+            itself = float((power(other).values / power(theirs).values - 1).abs().max())
         yield {
             "case": case,
+            "power_error_between_21cmfasts_integrators": itself,
             "cells": sky.cells,
             "neutral_fraction": float(theirs.neutral_fraction.mean()),
             "label_error": 1 - float(same.double().mean()),
@@ -98,20 +102,22 @@ def own_initial_conditions():
         pair = spectra[name, "torch"], spectra[name, "21cmfast"]
         results[name] = {"k": spectra[name, "k"]}
         for label, statistic in (("mean", np.mean), ("scatter", np.std)):
-
-            def log_ratio(ours, theirs, axis, statistic=statistic):
-                return np.log(statistic(ours, axis=axis) / statistic(theirs, axis=axis))
-
-            resampled = stats.bootstrap(pair, log_ratio, n_resamples=4000, method="basic", rng=0)
-            value = log_ratio(*pair, axis=0)
-            chi2 = value @ np.linalg.solve(np.cov(resampled.bootstrap_distribution), value)
-            results[name][label] = {
-                "log_ratio": value.round(4).tolist(),
-                "error": resampled.standard_error.round(4).tolist(),
-                "largest_sigma": round(float(np.abs(value / resampled.standard_error).max()), 2),
-                "p_value": round(float(stats.chi2.sf(chi2, len(value))), 3),
-            }
+            results[name][label] = permutation_test(*pair, statistic)
     return results
+
+
+def permutation_test(ours, theirs, statistic, shuffles=4000):
+    """ln(ours / theirs) in each bin, against its spread when the engines' labels are shuffled."""
+    pooled, rng = np.vstack([ours, theirs]), np.random.default_rng(0)
+    splits = [pooled] + [rng.permutation(pooled) for _ in range(shuffles)]
+    ratios = np.log([statistic(s[: len(ours)], 0) / statistic(s[len(ours) :], 0) for s in splits])
+    chi2 = (ratios * np.linalg.solve(np.cov(ratios[1:].T), ratios.T).T).sum(1)
+    return {
+        "log_ratio": ratios[0].round(4).tolist(),
+        "error": ratios[1:].std(0).round(4).tolist(),
+        "largest_sigma": round(float(np.abs(ratios[0] / ratios[1:].std(0)).max()), 2),
+        "p_value": round(float(np.mean(chi2 >= chi2[0])), 3),
+    }
 
 
 def worst(rows):
@@ -122,7 +128,7 @@ def worst(rows):
         "label_error": max(row["label_error"] for row in rows),
         "mean_error": max(row["mean_error"] for row in rows),
         "power_error": max(judged),
-        "theta_of_worst_label_error": max(rows, key=lambda row: row["label_error"])["theta"],
+        "over_one_percent": [row for row in rows if (row["power_error"] or 0) > 0.01],
     }
 
 
@@ -160,7 +166,7 @@ def draw(rows, own):
                 label=name,
             )
         axis.axhline(0, color="black", linewidth=0.6)
-        axis.set(xlabel="k [Mpc$^{-1}$]", ylabel="ln(torch / 21cmFAST)", xscale="log")
+        axis.set(xlabel="k [Mpc$^{-1}$]", ylabel="ln(torch / 21cmFAST)")
         axis.set_title(f"Own initial conditions: {label} of Δ² over seeds")
     bottom[0].legend()
     figure.savefig(HERE / "fidelity.png", dpi=90)

@@ -1,17 +1,18 @@
 """Campaigns: scaling, overhead, kills, size, dispatch rate and `eorml plan`. About twenty minutes.
 
-python studies/speed/campaigns.py [scaling] [kills] [size] [dispatch] [plan]
+python studies/speed/campaigns.py [scaling] [overhead] [kills] [size] [dispatch] [plan]
 """
 
 import json
-import os
 import random
 import re
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -49,49 +50,90 @@ def watch(process):
     return time.perf_counter() - began, np.array(trace)
 
 
+PRIOR = eo.Prior(log10_f_esc10=(-1.6, -0.8))
+SIZES = {"21cmfast": 40, "torch": 600}
+
+
 def scaling(scratch):
-    """The whole command, start-up included, on 21cmFAST boxes of 32³."""
-    settings = [
-        "sky.cells=32",
-        "sky.box_mpc=64",
-        "campaign.size=100",
-        "campaign.per_seed=1",
-        "calibration.size=1",
-    ]
-    runs = {"one": (["--workers", "1"], ()), "pool": (["--workers", "2"], ()), "mpi": ([], MPI)}
+    """Boxes of 32³, each with a new seed, on workers that have started."""
     times = {
-        name: watch(
-            start(SMOKE, scratch / name, settings, "--until", "simulate", *flags, launcher=launcher)
-        )[0]
-        for name, (flags, launcher) in runs.items()
+        name: json.loads(
+            subprocess.check_output(
+                [*launcher, sys.executable, __file__, "timed", scratch / name, count]
+            )
+        )
+        for name, launcher, count in (("one", [], "1"), ("pool", [], "2"), ("mpi", MPI, "1"))
     }
-    direct = in_fresh_process(__file__, "direct", scratch / "one")
+    # Two loops that share nothing show what the machine itself gains from its second core.
+    loops = [
+        partial(in_fresh_process, __file__, "direct", scratch / "one/21cmfast", start, step)
+        for start, step in ((0, 1), (0, 2), (1, 2))
+    ]
+    alone = loops[0]()
+    with ThreadPoolExecutor(2) as pair:
+        halves = sum(pair.map(lambda loop: loop(), loops[1:])) / 2
     return {
-        "seconds": {
-            name: rounded(value) for name, value in (times | {"21cmFAST in a loop": direct}).items()
+        "seconds": times
+        | {"plain 21cmFAST": {"one loop": rounded(alone), "two loops": rounded(halves)}},
+        "speed_up": {
+            engine: {
+                name: rounded(times["one"][engine] / times[name][engine])
+                for name in ("pool", "mpi")
+            }
+            for engine in SIZES
         },
-        "speed_up": {name: rounded(times["one"] / times[name]) for name in ("pool", "mpi")},
-        "overhead": rounded(times["one"] / direct - 1),
+        "speed_up_of_plain_21cmfast": rounded(alone / halves),
+        "one_worker_over_plain_21cmfast": rounded(times["one"]["21cmfast"] / alone),
     }
 
 
-def direct(folder):
-    """The same simulations by 21cmFAST alone: no start-up, checks or storage."""
+def timed(folder, count):
+    with eo.Workers(count) as workers:
+        if workers.is_root:
+            times = {}
+            for engine, size in SIZES.items():
+                sky = eo.Simulator(engine=engine, cells=32, box_mpc=64, redshift=8.0)
+                run = partial(
+                    eo.simulate, model=sky, prior=PRIOR, seed=0, workers=workers, progress=False
+                )
+                run(folder / f"warm-{engine}", size=workers.count)
+                times[engine] = rounded(seconds(run, folder / engine, size=size))
+            print(json.dumps(times))
+
+
+def direct(folder, start, step):
+    """The same simulations by 21cmFAST alone: no checks, supervision or storage."""
     import py21cmfast as p21
 
-    paths = sorted(folder.glob("skies/*"))
-    rows = [
-        row
-        for c in map(eo.Campaign.open, paths)
-        for row in zip(c.parameters[:, 0].tolist(), c.seeds.tolist(), strict=True)
-    ]
+    campaign = eo.Campaign.open(folder)
+    rows = list(zip(campaign.parameters[:, 0].tolist(), campaign.seeds.tolist(), strict=True))
     began = time.perf_counter()
-    for f_esc, seed in rows:
+    for f_esc, seed in rows[start::step]:
         inputs = p21.InputParameters.from_template(
             "simple", random_seed=seed, HII_DIM=32, BOX_LEN=64, F_ESC10=f_esc
         )
         p21.run_coeval(inputs=inputs, out_redshifts=[8.0], write=False)
     return time.perf_counter() - began
+
+
+def overhead(scratch):
+    """The time outside the simulator, within one run, so that the machine's drift cancels."""
+    sky, log = eo.Simulator(cells=32, box_mpc=64, redshift=8.0), scratch / "seconds.txt"
+
+    def clocked(parameters, seed):
+        began = time.perf_counter()
+        cube = sky(parameters, seed=seed)
+        with log.open("a") as file:
+            print(time.perf_counter() - began, file=file)
+        return cube
+
+    with eo.Workers(1) as workers:
+        run = partial(
+            eo.simulate, model=clocked, prior=PRIOR, seed=0, workers=workers, progress=False
+        )
+        run(scratch / "warm", size=1)
+        total = seconds(run, scratch / "timed", size=20)
+    return {"overhead": rounded(total / np.loadtxt(log)[1:].sum() - 1)}
 
 
 def kills(scratch, count=50):
@@ -156,23 +198,27 @@ def size(scratch):
 
 
 def dispatch(scratch):
-    """Empty tasks a second that the root hands to one other rank and collects."""
-    output = subprocess.check_output([*MPI, sys.executable, __file__, "root"])
-    return {"tasks_per_second": rounded(json.loads(output))}
+    """Empty tasks a second that the root hands to 12 ranks, which all share the two cores."""
+    output = subprocess.check_output([MPI[0], "-n", "12", sys.executable, "-c", ROOT_SCRIPT])
+    return {"tasks_per_second": rounded(float(output))}
 
 
-def root(tasks=20_000):
-    payload = os.urandom(20_000)  # As large as a pickled job with a telescope.
-    with eo.Workers() as workers:
-        if workers.is_root:
-            # The root's own worker is kept busy, so that every task crosses MPI.
-            workers.submit(None, time.sleep, 5)
-            began, done = time.perf_counter(), 0
-            while done < tasks and time.perf_counter() - began < 4:
-                workers.submit(None, len, payload)
-                workers.collect()
-                done += 1
-            print(done / (time.perf_counter() - began))
+ROOT_SCRIPT = """
+import os, time
+import eorml as eo
+
+job = os.urandom(20_000)  # As large as a pickled job with a telescope.
+with eo.Workers() as workers:
+    if workers.is_root:
+        workers.submit(None, time.sleep, 4)  # Keeps the root's own worker out of the count.
+        began, done = time.perf_counter(), 0
+        while time.perf_counter() - began < 3:
+            while workers.idle:
+                workers.submit(None, len, job)
+            workers.collect()
+            done += 1
+        print(done / (time.perf_counter() - began))
+"""
 
 
 def plan(scratch):
@@ -212,12 +258,12 @@ def plan(scratch):
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["direct", folder]:
-            print(direct(Path(folder)))
-        case ["root"]:
-            root()
+        case ["direct", folder, start_at, step]:
+            print(direct(Path(folder), int(start_at), int(step)))
+        case ["timed", folder, count]:
+            timed(Path(folder), int(count))
         case names:
-            for benchmark in (scaling, kills, size, dispatch, plan):
+            for benchmark in (scaling, overhead, kills, size, dispatch, plan):
                 if not names or benchmark.__name__ in names:
                     with TemporaryDirectory() as scratch:
                         record(f"campaigns, {benchmark.__name__}", benchmark(Path(scratch)))

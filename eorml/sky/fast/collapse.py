@@ -83,13 +83,14 @@ def haloes(settings: Settings, cell_mpc: float, redshift: float, device: torch.d
         height = math.sqrt(ST_A) * DELTA_C / growth
         return height * (1 + BARRIER_BETA * series * (sigma2 / height**2) ** BARRIER_POWER)
 
-    # A region within 1% of the barrier has collapsed whole. Tables end there, or at ten σ.
+    # A region within 1% of the barrier has collapsed whole. ζ f_coll jumps there, so that
+    # density is put half way between two steps. Tables end just past it, or at ten σ.
     collapsed = 0.99 * growth * barrier(region)
     spread = 10 * growth * np.sqrt(region)
     lowest = np.maximum(-spread, -1)
-    step = (np.minimum(np.expm1(spread), collapsed) - lowest) / (DENSITY_STEPS - 1)
+    step = (np.minimum(np.expm1(spread), collapsed) - lowest) / (DENSITY_STEPS - 1.5)
     delta = lowest[:, None] + step[:, None] * np.arange(DENSITY_STEPS + 1)
-    whole = delta > collapsed[:, None] - 1e-9
+    whole = delta > collapsed[:, None]
 
     def tensor(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(device, torch.float32)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml import fourier
+from eorml import fourier, seeds
 from eorml.arrays import slabs, zeros
 from eorml.sky.fast.tables import Tables
 
@@ -80,7 +80,8 @@ class InitialConditions:
     ) -> InitialConditions:
         size = cells * refinement
         amplitude, _, _ = _radial_tables(size, cells, box_mpc, tables, device)
-        potential = fourier.white_spectrum((size,) * 3, 3, seed, "initial conditions", device)
+        source = seeds.generator(seed, "initial conditions")
+        potential = fourier.white_spectrum((size,) * 3, 3, source, device)
         for x in slabs(size, size**2, device):
             potential[x] *= _planes(amplitude, x)
         return cls.from_potential(potential, cells, box_mpc, tables)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from scipy.interpolate import CubicSpline
 
@@ -56,11 +57,12 @@ class Tables:
 
     @classmethod
     def load(cls, path: str | Path) -> Tables:
-        description, arrays = files.load_arrays(path, "tables")
-        return cls(description["inputs"], arrays)
+        description, groups = files.load_tensors(path, "tables")
+        return cls(description["inputs"], {k: v.numpy() for k, v in groups["tables"].items()})
 
     def save(self, path: str | Path) -> None:
-        files.save_arrays(path, "tables", {"inputs": self.inputs}, self.arrays)
+        tensors = {name: torch.from_numpy(values) for name, values in self.arrays.items()}
+        files.save_tensors(path, "tables", {"inputs": self.inputs}, {"tables": tensors})
 
     def power(self, k: ArrayLike) -> np.ndarray:
         """P(k) at z = 0 in Mpc³, for k in 1/Mpc."""

@@ -1,0 +1,1 @@
+"""Our own networks, and the one loop that trains them."""

@@ -1,0 +1,54 @@
+"""Networks in recipes: training one, and naming one as a step."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from eorml.errors import InputError, unknown
+from eorml.learning.domain import Domain
+from eorml.learning.loop import Schedule
+from eorml.learning.reconstructor import Reconstructor
+from eorml.learning.stream import Skies
+from eorml.learning.train import train_reconstructor
+from eorml.pipeline.toml import read_tables, within
+from eorml.record import Count, Record
+
+KEYS = ("seed", "start", "domain", "skies", "network", "training")
+
+
+class Reconstruction(Record):
+    weights: str
+    """Either "noiseless", "ska-aa4", or a file from `eorml train`."""
+    mirrors: Count = 4
+    """Predictions are averaged over this many mirror images of the data, up to 8."""
+
+    def load(self) -> Reconstructor:
+        load = Reconstructor.load if Path(self.weights).suffix else Reconstructor.pretrained
+        return load(self.weights, mirrors=self.mirrors)
+
+
+def train_from_recipe(recipe: Path, out: Path, overrides: Sequence[str] = ()) -> Reconstructor:
+    """Train the network that a recipe describes, resuming from a checkpoint beside `out`."""
+    tables = read_tables(recipe, overrides)
+    for name in tables.keys() - set(KEYS):
+        raise unknown("table or key", name, KEYS)
+    if out.exists():
+        raise InputError(f"{out} exists; move it, or choose another --out")
+    with within("domain"):
+        domain = Domain(**tables.get("domain", {}))
+    with within("skies"):
+        skies = Skies(**tables.get("skies", {}))
+    with within("training"):
+        schedule = Schedule(**tables.get("training", {}))
+    checkpoint = out.with_suffix(".checkpoint.h5")
+    trained = train_reconstructor(
+        domain,
+        seed=tables.get("seed", 0),
+        skies=skies,
+        network=tables.get("network"),
+        start=Reconstruction(weights=tables["start"]).load() if "start" in tables else None,
+        checkpoint=checkpoint,
+        **schedule.model_dump(),
+    )
+    trained.save(out)
+    checkpoint.unlink()
+    return trained

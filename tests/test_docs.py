@@ -1,0 +1,34 @@
+import re
+import runpy
+
+import pytest
+from support import ROOT
+
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("studies/*/README.md")),
+]
+EXAMPLES = {
+    f"{page.name} {index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_examples_run_and_print(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(EXAMPLES[name], {})
+    assert capsys.readouterr().out.strip()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_recipe_reference_matches_the_code():
+    script = runpy.run_path(str(ROOT / "scripts/recipe_reference.py"))
+    assert script["page"]() == script["PAGE"].read_text(), "run scripts/recipe_reference.py"
