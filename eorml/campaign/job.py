@@ -45,6 +45,8 @@ class Job:
     model: ForwardModel
     summary: Callable[[Cube], Any] | None
     """None stores the clean skies."""
+    settings: Any = None
+    """Everything that the results depend on, for the files to name."""
 
     def __call__(self, task: Task, attempts: Attempts) -> Outcome:
         began = time.perf_counter()
@@ -57,7 +59,7 @@ class Job:
                 result = attempts.make(f"result {index}", partial(self._result, sky, row))
             blank = {"mean_neutral_fraction": np.nan, "failure": ""}
             rows.append(row | blank | ({"failure": result} if isinstance(result, str) else result))
-        shard = store.write(self.folder, task.indices.start, rows)
+        shard = store.write(self.folder, task.indices.start, rows, self.settings)
         causes = [row["failure"] for row in rows if row["failure"]]
         return Outcome(shard, causes, time.perf_counter() - began)
 

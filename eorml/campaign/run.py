@@ -1,6 +1,7 @@
 """Starting, resuming and extending a campaign."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -117,16 +118,16 @@ def _fill(
     if job.summary is not None:
         settings |= describe({"steps": dict(enumerate(job.model.steps)), "summary": job.summary})
     with files.claim(folder, store.MANIFEST):
-        if found := store.list_shards(folder):
-            stored = files.read_json(folder / store.MANIFEST, "campaign")
-            require_same(folder, stored["settings"], settings)
+        found = store.list_shards(folder)
+        if witness := next(filter(store.Shard.intact, found), None):
+            require_same(folder, witness.settings(), settings)
         intact = workers.map(store.Shard.intact, found)
         shards = store.without_overlaps(shard for shard in found if intact[shard])
         for useless in set(found) - set(shards):
             useless.path.unlink()
-        if not found or stored["size"] != options.size:
-            manifest = {"size": options.size, "settings": settings}
-            files.write_json(folder / store.MANIFEST, "campaign", manifest)
+        manifest = {"size": options.size, "settings": settings}
+        files.write_json(folder / store.MANIFEST, "campaign", manifest)
         causes = Campaign(folder).causes()
         limits = Limits(options.time_limit_s, options.max_failed_fraction)
+        job = replace(job, settings=settings)
         Dispatch(job, options.size, shards, sources, causes, limits).run(workers, label)

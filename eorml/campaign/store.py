@@ -37,6 +37,11 @@ class Shard:
     def intact(self) -> bool:
         return self.path.stem.endswith(_checksum(self.path))
 
+    def settings(self) -> Any:
+        """Those of its campaign, which each file repeats."""
+        with files.open_hdf5(self.path, "simulations") as (_, description):
+            return description["settings"]
+
     @contextmanager
     def open(self) -> Iterator[h5py.File]:
         try:
@@ -66,7 +71,7 @@ def gaps(shards: Sequence[Shard], size: int) -> list[range]:
     return [gap for a, b in zip(starts, stops, strict=True) if (gap := range(a, min(b, size)))]
 
 
-def write(folder: Path, start: int, rows: Sequence[Mapping[str, Any]]) -> Shard:
+def write(folder: Path, start: int, rows: Sequence[Mapping[str, Any]], settings: Any) -> Shard:
     """Store rows of named values. Where a row lacks a column, it reads as NaN or empty."""
 
     def fill(file: h5py.File) -> None:
@@ -79,7 +84,7 @@ def write(folder: Path, start: int, rows: Sequence[Mapping[str, Any]]) -> Shard:
                 column[index] = value
             _create(file, name, column.shape, column.dtype)[...] = column
 
-    return _save(folder, start, start + len(rows), fill)
+    return _save(folder, start, start + len(rows), settings, fill)
 
 
 def merge(parts: Sequence[Shard]) -> Shard:
@@ -98,14 +103,16 @@ def merge(parts: Sequence[Shard]) -> Shard:
                         block, at = piece[row : row + step], part.start - start + row
                         file[name][at : at + len(block)] = block
 
-    merged = _save(parts[0].path.parent, start, stop, fill)
+    merged = _save(parts[0].path.parent, start, stop, parts[0].settings(), fill)
     for part in parts:
         part.path.unlink()
     return merged
 
 
-def _save(folder: Path, start: int, stop: int, fill: Callable[[h5py.File], None]) -> Shard:
-    image = files.hdf5_image("simulations", {"start": start, "stop": stop}, fill)
+def _save(
+    folder: Path, start: int, stop: int, settings: Any, fill: Callable[[h5py.File], None]
+) -> Shard:
+    image = files.hdf5_image("simulations", {"settings": settings}, fill)
     path = folder / f"{start:09d}-{stop:09d}-{zlib.crc32(image):08x}.h5"
     files.write_bytes(path, image)
     return Shard(start, stop, path)

@@ -54,7 +54,8 @@ class BandedUNet(Network):
             _views(grid[2], data.device),
             self.told(observed.conditions).chunk(len(self.stages), -1),
         )
-        features, unexplained, estimates = data.real.new_zeros(()), data, []
+        features, unexplained = data.real.new_zeros(()), data
+        estimates: list[Tensor] = []
         for stage, (read, unet, bias) in enumerate(
             zip(self.reads, self.stages, biases, strict=True)
         ):

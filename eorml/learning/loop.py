@@ -6,7 +6,7 @@ checkpoint ends with exactly the weights of one that never stopped.
 
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -39,8 +39,8 @@ class Schedule(Record):
 
 
 class Data(Protocol):
-    training_seeds: Collection[int]
-    validation_seeds: Collection[int]
+    training_seeds: list[int]
+    validation_seeds: list[int]
 
     def batch(self, step: int) -> Any:
         """The same for the same step, with a `.to(device)`."""

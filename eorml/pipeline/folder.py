@@ -1,5 +1,6 @@
 """Where a run keeps what. Results that depend on settings are filed under a digest of them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from eorml.campaign import store
 from eorml.campaign.campaign import RUN_FILE, Campaign
 from eorml.campaign.design import Design
 from eorml.campaign.run import require_same, sky_settings
-from eorml.errors import InputError
+from eorml.errors import InputError, StorageError
 from eorml.identity import describe, fingerprint
 from eorml.pipeline.recipe import Recipe
 
@@ -37,8 +38,11 @@ class RunFolder:
         recipe = self.recipe
         design = Design(recipe.prior, recipe.seed, recipe.campaign.per_seed, "training")
         settings = sky_settings(recipe.sky, design)
-        if (self.path / RUN_FILE).exists() and any(self.path.glob("s*/**/[tc]*/*.h5")):
-            require_same(self.path, files.read_json(self.path / RUN_FILE, "run")["skies"], settings)
+        # Each campaign checks this too, but only after the mock has been simulated.
+        if any(self.path.glob("**/training/*.h5")):
+            with suppress(StorageError):
+                stored = files.read_json(self.path / RUN_FILE, "run")
+                require_same(self.path, stored["skies"], settings)
         campaigns = {}
         for role in ("training", "calibration"):
             if recipe.campaign.keep_skies:

@@ -116,6 +116,13 @@ def test_damage_is_found_and_redone(run, whole, copy, damage):
     assert_same_campaign(run(copy), whole)
 
 
+def test_a_damaged_manifest_is_written_again_but_only_for_the_same_settings(run, whole, copy):
+    (copy / store.MANIFEST).write_text('{"form')
+    with pytest.raises(eo.InputError, match="seed: stored 4, now 5"):
+        run(copy, seed=5)
+    assert_same_campaign(run(copy), whole)
+
+
 def test_an_interrupted_merge_is_tidied(run, whole, copy, tmp_path):
     for part in run(tmp_path / "small", size=6).folder.glob("*.h5"):
         shutil.copy(part, copy)

@@ -69,6 +69,15 @@ def test_spin_temperature_and_recombinations_are_exactly_21cmfasts():
     assert cubes[1].brightness_mk.mean() < -20 < cubes[0].brightness_mk.mean()
 
 
+def test_sampled_haloes_are_exactly_21cmfasts_after_reuse():
+    sky = eo.Simulator(template="defaults", **BOX, redshift=8.0, fixed={"SAMPLER_MIN_MASS": 1e10})
+    cubes = sky({"log10_f_esc10": [-0.8, -1.1]}, seed=5)
+    direct = inputs("defaults", SAMPLER_MIN_MASS=1e10, **{F_ESC: -1.1})
+    (box,) = p21.run_coeval(inputs=direct, out_redshifts=[8.0], write=False)
+    np.testing.assert_array_equal(cubes[1].brightness_mk, box.brightness_temp)
+    assert cubes[0].neutral_fraction.mean() < cubes[1].neutral_fraction.mean()
+
+
 def test_the_parameters_called_ignored_are_those_that_change_nothing():
     sky = eo.Simulator(**BOX, redshift=8.0)
     fiducial, values = sky(seed=5).brightness_mk, sky.describe()["inputs"]
