@@ -63,6 +63,8 @@ class Cube:
                     f"neutral_fraction has shape {tuple(neutral_fraction.shape)}; "
                     f"give it that of brightness_mk, {tuple(brightness.shape)}"
                 )
+        if not all(hasattr(step, "kept_modes") for step in filters):
+            raise InputError("filters is a tuple of Telescope and Wedge steps, such as (wedge,)")
         cosmology = cosmology or planck()
         x, y, slices = brightness.shape[-3:]
         by_slice = _checked_redshifts(redshifts, slices, cell_mpc, cosmology)
@@ -125,7 +127,7 @@ class Cube:
 
     def with_brightness(self, brightness_mk: Any, filtered_by: Filter | None = None) -> Cube:
         """The same sky after a step, which passes itself as `filtered_by` if it removes modes."""
-        brightness = as_tensor(brightness_mk, "brightness_mk")
+        brightness = as_tensor(_in_unit(brightness_mk, "mK"), "brightness_mk")
         if brightness.shape != self.brightness_mk.shape:
             raise InputError(
                 f"the new brightness has shape {tuple(brightness.shape)}, not "
@@ -165,6 +167,16 @@ class Cube:
         steps = "".join(f", after {type(step).__name__}" for step in self.filters)
         shape = tuple(self.brightness_mk.shape)
         return f"Cube({shape}, cells of {self.cell_mpc:.4g} Mpc, z = {span}{steps})"
+
+
+def require_cube(value: Any, what: str) -> Cube:
+    """Refuse anything but a `Cube`, as the input of a step or the result of a user's code."""
+    if not isinstance(value, Cube):
+        raise InputError(
+            f"{what} must be a Cube, not {type(value).__name__}; make one with "
+            "Cube(array, cell_mpc, redshifts), or in a step with cube.with_brightness(array)"
+        )
+    return value
 
 
 def _in_unit(value: Any, unit: str) -> Any:

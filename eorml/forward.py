@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from eorml import seeds
-from eorml.cube import Cube
+from eorml.cube import Cube, require_cube
 from eorml.errors import InputError
+from eorml.prior import by_name
 
 Sky = Callable[..., Cube]
 """Called as `sky(parameters, seed=seed)`."""
@@ -37,7 +38,7 @@ class ForwardModel:
     ) -> Cube:
         """Simulate and observe. `noise_seed` redraws the noise on the same sky."""
         self.require_unseen(seed)
-        sky = require_cube(self.sky(parameters or {}, seed=seed), self.sky)
+        sky = require_cube(self.sky(by_name(parameters), seed=seed), "the simulator's result")
         return self.observe(sky, seed=seed if noise_seed is None else noise_seed)
 
     def require_unseen(self, sky_seeds: Any) -> None:
@@ -61,20 +62,10 @@ class ForwardModel:
 
     def _apply(self, position: int, cube: Cube, seed: int) -> Cube:
         step = self.steps[position]
-        if self._seeded[position]:
-            return require_cube(step(cube, seed=seeds.derive(seed, position, "step")), step)
-        return require_cube(step(cube), step)
+        if not type(step).__module__.startswith("eorml."):
+            cube = cube.with_brightness(cube.brightness_mk.clone())  # It may work in place.
+        named = {"seed": seeds.derive(seed, position, "step")} if self._seeded[position] else {}
+        return require_cube(step(cube, **named), f"the result of step {position + 1}")
 
     def __repr__(self) -> str:
         return f"ForwardModel({', '.join(map(repr, (self.sky, *self.steps)))})"
-
-
-def require_cube(result: Any, maker: Any) -> Cube:
-    """Refuse what a user's simulator or step returned, unless it is a `Cube`."""
-    if not isinstance(result, Cube):
-        raise InputError(
-            f"{getattr(maker, '__name__', type(maker).__name__)} returned "
-            f"{type(result).__name__}; return eorml.Cube(array, cell_mpc, redshifts) from a "
-            "simulator, and cube.with_brightness(array) from a step"
-        )
-    return result

@@ -25,6 +25,8 @@ def describe(thing: Any, depth: int = 6) -> Any:
         return str(thing)
     if inspect.ismodule(thing) or inspect.isclass(thing):
         return thing.__name__
+    if hasattr(thing, "unit") and hasattr(thing, "value"):
+        return [describe(thing.value), str(thing.unit)]
     if hasattr(thing, "__array__"):
         array = np.asarray(thing.detach().cpu() if hasattr(thing, "detach") else thing)
         return _digest(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
@@ -37,6 +39,8 @@ def describe(thing: Any, depth: int = 6) -> Any:
         return {str(key): inner(value) for key, value in thing.items()}
     if isinstance(thing, list | tuple):
         return [inner(value) for value in thing]
+    if isinstance(thing, set | frozenset):
+        return sorted(map(repr, thing))
     if isinstance(thing, partial):
         return inner({"function": thing.func, "arguments": thing.args, **thing.keywords})
     if inspect.ismethod(thing):
@@ -46,6 +50,8 @@ def describe(thing: Any, depth: int = 6) -> Any:
         state |= inspect.getclosurevars(thing).nonlocals
         return {"type": thing.__qualname__, "code": _code(thing.__code__), **inner(state)}
     state = {k: v for k, v in getattr(thing, "__dict__", {}).items() if not k.startswith("_")}
+    if not state and " at 0x" not in (text := repr(thing)):
+        state["value"] = text
     if hasattr(thing, "state_dict"):
         state["weights"] = thing.state_dict()
     if not type(thing).__module__.startswith("eorml.") and inspect.isfunction(

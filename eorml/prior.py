@@ -42,6 +42,11 @@ class Prior:
         """The support of each parameter; infinite where it is unbounded."""
         return {name: marginal.bounds for name, marginal in self._marginals.items()}
 
+    @property
+    def medians(self) -> dict[str, float]:
+        """Exact, but for torch distributions, whose medians are those of 10,001 draws."""
+        return {name: marginal.median() for name, marginal in self._marginals.items()}
+
     def __len__(self) -> int:
         return len(self._marginals)
 
@@ -102,6 +107,31 @@ class Prior:
     def _by_column(self, theta: Any, apply: Any) -> Tensor:
         columns = zip(self._marginals.values(), self._checked(theta).unbind(-1), strict=True)
         return torch.stack([apply(marginal, column) for marginal, column in columns], -1)
+
+
+def by_name(parameters: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """A simulator's parameters, refusing a bare array of them."""
+    if parameters is not None and not isinstance(parameters, Mapping):
+        raise InputError("give parameters by name, as a dict; prior.named(theta) makes one")
+    return {} if parameters is None else parameters
+
+
+def rows_of(parameters: Mapping[str, Any] | None) -> tuple[list[dict[str, Any]], bool]:
+    """One mapping of plain values for each member of the batch, and whether there is a batch."""
+    plain = {
+        name: value if isinstance(value, int | str) else as_tensor(value, name).tolist()
+        for name, value in by_name(parameters).items()
+    }
+    shapes = {np.shape(value) for value in plain.values()} - {()}
+    if not shapes:
+        return [plain], False
+    if len(shapes) > 1 or len(shape := shapes.pop()) > 1 or shape == (0,):
+        raise InputError("each parameter is a number or a 1D array, and the arrays have one length")
+    rows = [
+        {name: value[row] if isinstance(value, list) else value for name, value in plain.items()}
+        for row in range(shape[0])
+    ]
+    return rows, True
 
 
 class _Marginal:
@@ -188,6 +218,12 @@ class _Marginal:
             with seeds.seeded(0):
                 draws = [float(f"{draw:.5g}") for draw in distribution.sample((4,)).tolist()]
             self.form = {"torch": "custom", "arguments": {"name": kind.__name__, "draws": draws}}
+
+    def median(self) -> float:
+        if "torch" in self.form:
+            with seeds.seeded(0):
+                return float(self.distribution.sample((10_001,)).median())
+        return float(f"{float(self.bijection(_double(0))):.12g}")
 
     def inside(self, values: Tensor) -> Tensor:
         """`values` moved off the bounds, where the bijection and some densities diverge."""

@@ -56,7 +56,8 @@ class Record(BaseModel):
 def _plain(values: Any) -> Any:
     if hasattr(values, "unit"):
         raise ValueError("give plain numbers, in the unit that the name states")
-    return values.tolist() if hasattr(values, "tolist") else values
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return [values] if isinstance(values, int | float) else values
 
 
 def _rising(values: tuple[float, ...]) -> tuple[float, ...]:

@@ -1,6 +1,7 @@
 """Tables of numbers in text files, as people and spreadsheets save them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,25 +24,27 @@ class TextTable:
     def width(self) -> int:
         return len(next(iter(self.rows.values())))
 
-    def find(self, *patterns: str) -> list[int] | None:
-        """The first column whose name matches each pattern, if every pattern has one."""
-        found = [
-            next(
-                (
-                    i
-                    for i, name in enumerate(self.header)
-                    if re.match(f"({pattern})($|[^a-z])", name)
-                ),
-                -1,
-            )
-            for pattern in patterns
-        ]
-        return None if -1 in found else found
+    def find(self, *wanted: tuple[str, Mapping[str, float]]) -> dict[int, float] | None:
+        """The column and scale for each (names, units), if the header has them all.
 
-    def unit(self, column: int, scales: dict[str, float]) -> float:
-        """The scale of the unit in a column's name, such as "freq (GHz)"; 1 if it names none."""
-        words = re.findall("[a-z]+", self.header[column]) if self.header else []
-        return next((scales[word] for word in words[1:] if word in scales), 1.0)
+        A column is called by one of the `|`-parted names, alone or followed by one of the units.
+        """
+        words = [re.findall("[a-z]+", title) or [""] for title in self.header]
+        named = [
+            [i for i, w in enumerate(words) if w[0] in names.split("|")] for names, _ in wanted
+        ]
+        if not all(named):
+            return None
+        scales: dict[int, float] = {}
+        for columns, (_, units) in zip(named, wanted, strict=True):
+            known = {i: {"": 1.0, **units}.get(" ".join(words[i][1:])) for i in columns}
+            usable = {i: scale for i, scale in known.items() if scale}
+            if len(usable) != 1:
+                titles = " and ".join(f"'{self.header[i]}'" for i in usable or columns)
+                problem = "could be one column; rename one" if usable else "has an unknown unit"
+                raise InputError(f"{self.path}: {titles} {problem}. Units: {', '.join(units)}")
+            scales |= usable
+        return scales
 
     def numbers(self, columns: list[int]) -> np.ndarray:
         """(rows, columns) values."""

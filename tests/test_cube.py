@@ -26,6 +26,12 @@ def test_any_form_of_array_gives_the_same_cube(save, rng):
     np.testing.assert_allclose(eo.Cube(save(values), 2.0, 8.0).brightness_mk, values, rtol=1e-6)
 
 
+def test_a_steps_result_in_kelvin_is_converted():
+    assert (
+        white((2, 2, 2)).with_brightness(np.ones((2, 2, 2)) * units.K).brightness_mk.mean() == 1000
+    )
+
+
 def test_bad_voxels_are_counted():
     values = np.zeros((4, 4, 4))
     values[0, 0, :3] = [np.nan, np.inf, np.nan]

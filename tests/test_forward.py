@@ -38,3 +38,23 @@ def test_users_callables_get_distinct_seeds():
 def test_a_step_that_returns_an_array_is_told_what_to_return():
     with pytest.raises(eo.InputError, match="with_brightness"):
         eo.ForwardModel(SKY, lambda cube: cube.brightness_mk)(seed=0)
+
+
+def test_users_code_that_works_in_place_spoils_nothing_else():
+    def doubled(cube):
+        return cube.with_brightness(cube.brightness_mk.mul_(2))
+
+    clean, after = eo.ForwardModel(SKY, doubled).stages(SKY(seed=1), seed=0)
+    assert torch.equal(2 * clean.brightness_mk, after.brightness_mk)
+    values = eo.Concatenate(lambda cube: cube.brightness_mk.zero_().sum(), eo.Moments())(
+        clean
+    ).values
+    assert torch.equal(values[1:], eo.Moments()(SKY(seed=1)).values)
+
+
+def test_parameters_go_by_name_and_arrays_make_a_batch():
+    with pytest.raises(eo.InputError, match="by name"):
+        eo.ForwardModel(SKY)(torch.zeros(1), seed=1)
+    assert torch.equal(
+        SKY({"slope": [1, 2]}, seed=1)[1].brightness_mk, SKY({"slope": 2}, seed=1).brightness_mk
+    )

@@ -33,6 +33,8 @@ def test_samples_and_density_match_scipy():
         exact.logpdf(column) for column, exact in zip(theta.T.numpy(), SCIPY, strict=True)
     )
     np.testing.assert_allclose(PRIOR.log_prob(theta), expected, atol=1e-4)
+    np.testing.assert_allclose(list(PRIOR.medians.values()), [d.median() for d in SCIPY], rtol=0.02)
+    assert PRIOR.medians["a"] == 0.5
     assert PRIOR.log_prob([3.5, 1, 0, 0.5, 1]) == -np.inf
 
 

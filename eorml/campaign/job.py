@@ -14,9 +14,9 @@ from eorml.campaign import store
 from eorml.campaign.campaign import SKY_COLUMNS, sky_row, stored_sky
 from eorml.campaign.design import Design
 from eorml.campaign.process import Attempts
-from eorml.cube import Cube
+from eorml.cube import Cube, require_cube
 from eorml.errors import InputError
-from eorml.forward import ForwardModel, require_cube
+from eorml.forward import ForwardModel
 from eorml.sky.simulator import Simulator
 from eorml.summaries.combined import measure
 
@@ -86,9 +86,8 @@ class Job:
             sky = sky.replace(cache_gb=0)  # Each seed is visited once.
 
         def simulate(theta: np.ndarray, seed: int) -> Cube:
-            return require_cube(
-                sky(dict(zip(names, theta.T.tolist(), strict=True)), seed=seed), sky
-            )
+            named = dict(zip(names, theta.T.tolist(), strict=True))
+            return require_cube(sky(named, seed=seed), "the simulator's result")
 
         parameters = design.parameters(task.indices)
         for first in task.indices[::group]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -15,7 +15,7 @@ from eorml.campaign.dispatch import Dispatch, Limits
 from eorml.campaign.job import Job
 from eorml.campaign.workers import Workers
 from eorml.cube import Cube
-from eorml.errors import InputError
+from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel, Sky
 from eorml.identity import describe, differences
 from eorml.prior import Prior
@@ -72,6 +72,10 @@ def simulate(
     """
     options, folder = CampaignSettings(**settings), Path(folder)
     model = model if isinstance(model, ForwardModel) else ForwardModel(model)
+    if role not in get_args(Role):
+        raise unknown("role", role, get_args(Role))
+    if not isinstance(prior, Prior):
+        raise InputError("prior must be a Prior, such as Prior(log10_f_esc10=(-2, 0))")
     if role == "calibration" and options.per_seed > 1:
         raise InputError("a calibration set needs a fresh seed for each θ; leave out per_seed")
     if at is not None and set(at) != set(prior.names):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eorml import fourier, seeds
 from eorml.cosmology import frequency_mhz
-from eorml.cube import Cube
+from eorml.cube import Cube, require_cube
 from eorml.errors import InputError
 from eorml.geometry import Geometry
 from eorml.instrument.wedge import Wedge
@@ -37,6 +37,7 @@ class Foregrounds(Record):
     """Brightness goes as frequency to this power."""
 
     def __call__(self, cube: Cube, *, seed: int) -> Cube:
+        require_cube(cube, "a step's input")
         sky, grid = cube.brightness_mk, replace(cube.geometry, filters=())
         amplitude, spectrum = _shape(self, grid, sky.device, sky.dtype)
         white = fourier.white_spectrum(

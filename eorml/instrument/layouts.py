@@ -26,6 +26,10 @@ SKA_FILES = {
     "ska-aastar": "skalow_AAstar_layout.txt",
     "ska-2016": "SKA1_LowConfig_Sept2016.dat",
 }
+METRES = {"m": 1.0, "metres": 1.0, "meters": 1.0, "km": 1e3}
+DEGREES = {"deg": 1.0, "degrees": 1.0, "rad": 180 / np.pi}
+MEGAHERTZ = {"hz": 1e-6, "khz": 1e-3, "mhz": 1.0, "ghz": 1e3}
+JANSKYS = {"jy": 1.0, "kjy": 1e3}
 PRESETS = (*SKA_FILES, "hera-350")
 
 
@@ -98,14 +102,15 @@ def read_antennas(path: Path, coordinates: Coordinates | None) -> tuple[np.ndarr
     """East-north-up positions in metres, and the latitude if the file tells it."""
     table = read_table(path)
     coordinates, columns = _antenna_columns(table, coordinates)
-    values = table.numbers(columns)
+    values = table.numbers(list(columns)) * list(columns.values())
     if not 2 <= len(values) <= MOST_ANTENNAS:
         raise InputError(f"{path} has {len(values)} antennas; eorml takes 2 to {MOST_ANTENNAS}")
     if coordinates == "lonlat":
         if np.abs(values[:, 1]).max() > 90:
             raise InputError(f"{path} has latitudes beyond 90°; put longitude first, in degrees")
         return _from_lonlat(values)
-    values = values * [table.unit(column, {"km": 1e3}) for column in columns]
+    if len(set(columns.values())) > 1:
+        raise InputError(f"{path}: its positions are in different units; give all the same")
     on_earth = np.abs(np.linalg.norm(values, axis=1) - 6.37e6) < 1e5
     if coordinates == "enu":
         if on_earth.all():
@@ -123,13 +128,15 @@ def read_antennas(path: Path, coordinates: Coordinates | None) -> tuple[np.ndarr
 
 def _antenna_columns(
     table: TextTable, declared: Coordinates | None
-) -> tuple[Coordinates | None, list[int]]:
-    named: list[tuple[Coordinates | None, tuple[str, ...]]] = [
-        ("enu", ("e|east(ing)?", "n|north(ing)?", "u|up|height")),
-        ("enu", ("e|east(ing)?", "n|north(ing)?")),
-        ("lonlat", ("lon|long|longitude", "lat|latitude", "h|height|alt|altitude|elevation")),
-        ("lonlat", ("lon|long|longitude", "lat|latitude")),
-        (declared, ("x", "y", "z")),
+) -> tuple[Coordinates | None, dict[int, float]]:
+    level = [("e|east|easting", METRES), ("n|north|northing", METRES)]
+    angles = [("lon|long|longitude", DEGREES), ("lat|latitude", DEGREES)]
+    named: list[tuple[Coordinates | None, list[tuple[str, dict[str, float]]]]] = [
+        ("enu", [*level, ("u|up|height", METRES)]),
+        ("enu", level),
+        ("lonlat", [*angles, ("h|height|alt|altitude|elevation", METRES)]),
+        ("lonlat", angles),
+        (declared, [(axis, METRES) for axis in "xyz"]),
     ]
     for coordinates, patterns in named:
         if columns := table.find(*patterns):
@@ -141,7 +148,7 @@ def _antenna_columns(
             f"{table.path}: cannot tell which columns hold positions; "
             "name them E N U, X Y Z or lon lat in a header"
         )
-    return declared, list(range(table.width))
+    return declared, dict.fromkeys(range(table.width), 1.0)
 
 
 def _from_lonlat(values: np.ndarray) -> tuple[np.ndarray, float]:
@@ -163,15 +170,11 @@ def read_sefd(source: Path | float) -> np.ndarray:
     if not isinstance(source, Path):
         return np.array([[1.0, source], [1500.0, source]])
     table = read_table(source)
-    columns = table.find("freq|frequency|nu|f|mhz", "sefd")
+    columns = table.find(("freq|frequency|nu|f|mhz", MEGAHERTZ), ("sefd", JANSKYS))
     if not columns and (table.width != 2 or table.header):
         raise InputError(f"{source}: name its columns freq_mhz and sefd_jy, or give only those two")
-    frequency, sefd = columns or (0, 1)
-    values = table.numbers([frequency, sefd])
-    values *= [
-        table.unit(frequency, {"hz": 1e-6, "khz": 1e-3, "ghz": 1e3}),
-        table.unit(sefd, {"kjy": 1e3}),
-    ]
+    columns = columns or {0: 1.0, 1: 1.0}
+    values = table.numbers(list(columns)) * list(columns.values())
     values = values[values[:, 0].argsort()]
     if values.min() <= 0 or len(values) < 2 or (np.diff(values[:, 0]) == 0).any():
         raise InputError(f"{source}: give positive values, at two or more distinct frequencies")

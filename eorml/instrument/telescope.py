@@ -17,7 +17,7 @@ from torch import Tensor
 from eorml import fourier, seeds
 from eorml.arrays import slabs
 from eorml.cosmology import distance_mpc, frequency_mhz, hubble_per_mpc
-from eorml.cube import Cube
+from eorml.cube import Cube, require_cube
 from eorml.errors import InputError, unknown
 from eorml.geometry import Geometry
 from eorml.instrument import layouts
@@ -116,6 +116,7 @@ class Telescope(Record):
 
     def __call__(self, cube: Cube, *, seed: int) -> Cube:
         """The observed cube. Each member of a batch gets its own noise."""
+        require_cube(cube, "a step's input")
         images, (x, y, channels) = fourier.as_channels(cube.brightness_mk), cube.geometry.shape
         response, amplitude = _on_device(self, _grid(cube.geometry), images.device, images.dtype)
         source = seeds.generator(seed, "thermal noise")

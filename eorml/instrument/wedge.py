@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eorml import fourier
 from eorml.cosmology import distance_mpc, hubble_per_mpc
-from eorml.cube import Cube
+from eorml.cube import Cube, require_cube
 from eorml.errors import InputError
 from eorml.geometry import Geometry
 from eorml.record import NonNegative, Positive, Record
@@ -66,6 +66,7 @@ class Wedge(Record):
         )
 
     def __call__(self, cube: Cube) -> Cube:
+        require_cube(cube, "a step's input")
         sky, grid = cube.brightness_mk, replace(cube.geometry, filters=())
         if grid.is_light_cone:
             filtered = _rolling(self, grid, sky.device, sky.dtype).apply(sky)

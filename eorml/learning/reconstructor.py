@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from eorml import files, fourier, seeds
-from eorml.cube import Cube
+from eorml.cube import Cube, require_cube
 from eorml.errors import InputError, unknown
 from eorml.learning.banded_unet import BandedUNet
 from eorml.learning.domain import Domain
@@ -106,7 +106,7 @@ class Reconstructor:
     @torch.no_grad()
     def _predict(self, cube: Cube) -> Tensor:
         """(logits and brightness, ..., x, y, slices)"""
-        self.domain.require(cube.geometry)
+        self.domain.require(require_cube(cube, "a network's input").geometry)
         self.network.to(cube.brightness_mk.device)
         each = self._cone if cube.geometry.is_light_cone else self._periodic
         members = cube.brightness_mk.reshape(-1, *cube.geometry.shape)

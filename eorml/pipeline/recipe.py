@@ -20,7 +20,7 @@ from eorml.instrument.foregrounds import Foregrounds
 from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
 from eorml.pipeline.network import Reconstruction
-from eorml.pipeline.toml import read_tables, within
+from eorml.pipeline.toml import overridden, read_tables, within
 from eorml.pipeline.user_code import UserFunction
 from eorml.prior import Prior
 from eorml.record import Count, Record
@@ -124,6 +124,9 @@ class Recipe:
         """Read a TOML file, then apply overrides such as "campaign.size=500"."""
         return cls(read_tables(path, overrides), Path(path).parent)
 
+    def changed(self, overrides: Sequence[str]) -> Recipe:
+        return Recipe(overridden(self.tables, overrides), self._folder) if overrides else self
+
     @property
     def model(self) -> ForwardModel:
         return ForwardModel(self.sky, *self.steps.values())
@@ -202,9 +205,7 @@ class Recipe:
         names = self.prior.names
         for name in self.mock.parameters.keys() - set(names):
             raise InputError(f"parameters: {unknown('varied parameter', name, names)}")
-        medians = self.prior.sample(100_001, seed=0).median(0).values.tolist()
-        truth = {name: float(f"{median:.3g}") for name, median in zip(names, medians, strict=True)}
-        truth |= self.mock.parameters
+        truth = self.prior.medians | self.mock.parameters
         for name, (low, high) in self.prior.bounds.items():
             if not low <= truth[name] <= high:
                 raise InputError(

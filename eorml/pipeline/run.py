@@ -51,7 +51,9 @@ def run(
             )
     if until not in STAGES:
         raise unknown("stage", until, STAGES)
-    recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
+    recipe = (
+        recipe.changed(overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
+    )
     folder = RunFolder(Path(out), recipe)
     require_memory(recipe, workers.on_this_node)
     require_disk(recipe, folder.path)

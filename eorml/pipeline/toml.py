@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,12 @@ def read_tables(path: str | Path, overrides: Sequence[str]) -> dict[str, Any]:
         raise InputError(f"cannot read the recipe {path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid UTF-8 TOML: {error}") from None
-    for override in overrides:
+    return overridden(tables, overrides)
+
+
+def overridden(tables: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    tables = deepcopy(tables)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         _apply(tables, override)
     return tables
 

@@ -13,7 +13,7 @@ from eorml.cosmology import planck
 from eorml.cube import Cube
 from eorml.errors import InputError, unknown
 from eorml.geometry import Geometry
-from eorml.prior import Prior
+from eorml.prior import Prior, rows_of
 from eorml.record import Positive, Record
 
 
@@ -39,14 +39,18 @@ class GaussianSky(Record):
     parameters: ClassVar[tuple[str, ...]] = ("log10_amplitude", "slope")
 
     def __call__(self, parameters: Mapping[str, Any] | None = None, *, seed: int) -> Cube:
+        rows, batched = rows_of(parameters)
+        cubes = [self._draw(seeds.check(seed), *self._values(row)) for row in rows]
+        return Cube.stack(cubes) if batched else cubes[0]
+
+    def _draw(self, seed: int, log10_amplitude: float, slope: float) -> Cube:
         from powerbox import PowerBox
 
-        log10_amplitude, slope = (float(value) for value in self._values(parameters or {}))
         box = PowerBox(
             shape=(self.cells,) * 3,
             size=(self.box_mpc,) * 3,
             pk=lambda k: self._power(k, log10_amplitude, slope),
-            seed=seeds.check(seed),
+            seed=seed,
             nthreads=1,
         )
         return Cube.on(self.geometry(), as_tensor(box.delta_x(), "the Gaussian sky").float())

@@ -8,16 +8,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import numpy as np
 from astropy.cosmology import FLRW
 from pydantic import Field, PrivateAttr, model_validator
 
 from eorml import seeds
-from eorml.arrays import as_tensor, choose_device
+from eorml.arrays import choose_device
 from eorml.cube import Cube
 from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.prior import Prior
+from eorml.prior import Prior, by_name, rows_of
 from eorml.record import Device, Interval, NonNegative, Positive, Record
 from eorml.sky.fast import engine as fast
 from eorml.sky.fast.settings import require_variable, resolved, split_inputs
@@ -99,7 +98,7 @@ class Simulator(Record):
     def __call__(self, parameters: Mapping[str, Any] | None = None, *, seed: int) -> Cube:
         """The sky of `seed`. Parameters given as equally long arrays make a batch."""
         seed = seeds.check(seed)
-        rows, batched = _rows(parameters or {})
+        rows, batched = rows_of(parameters)
         requests, values = zip(*(self._resolve(row) for row in rows), strict=True)
         if len(set(requests)) > 1:
             raise InputError("the skies of a batch share one redshift; make one call for each")
@@ -120,7 +119,7 @@ class Simulator(Record):
 
     def geometry(self, parameters: Mapping[str, Any] | None = None) -> Geometry:
         """The grid of the sky with these parameters, without simulating it."""
-        request, values = self._resolve(parameters or {})
+        request, values = self._resolve(by_name(parameters))
         with warnings.catch_warnings(action="ignore"):
             cosmology = self._cosmology(request, values)
         if request.slices:
@@ -135,7 +134,7 @@ class Simulator(Record):
         """Refuse a prior with a parameter that is unknown, fixed, out of range or ignored."""
         fixed = canonical_inputs(self.fixed)
         draws = prior.sample(1000, seed=0)
-        central = dict(zip(prior.names, draws.median(0).values.tolist(), strict=True))
+        central = prior.medians
         for name in prior.names:
             if canonical(name) in fixed or (name == "redshift" and self.redshift):
                 raise InputError(f"{name} is both fixed and in the prior; keep one")
@@ -215,23 +214,3 @@ class Simulator(Record):
 def _check_redshift(redshift: float) -> None:
     if not 0 < redshift <= HIGHEST_REDSHIFT:
         raise InputError(f"redshift {redshift:g} is outside 0 to {HIGHEST_REDSHIFT:g}")
-
-
-def _rows(parameters: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bool]:
-    """One mapping of plain values for each member of the batch, and whether there is a batch."""
-    if not isinstance(parameters, Mapping):
-        raise InputError("give parameters by name, as a dict; prior.named(theta) makes one")
-    plain = {
-        name: value if isinstance(value, int | str) else as_tensor(value, name).tolist()
-        for name, value in parameters.items()
-    }
-    shapes = {np.shape(value) for value in plain.values()} - {()}
-    if not shapes:
-        return [plain], False
-    if len(shapes) > 1 or len(shape := shapes.pop()) > 1 or shape == (0,):
-        raise InputError("each parameter is a number or a 1D array, and the arrays have one length")
-    rows = [
-        {name: value[row] if isinstance(value, list) else value for name, value in plain.items()}
-        for row in range(shape[0])
-    ]
-    return rows, True

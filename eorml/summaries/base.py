@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eorml.arrays import require_finite, slabs
 from eorml.cosmology import frequency_mhz
-from eorml.cube import Cube
+from eorml.cube import Cube, require_cube
 from eorml.errors import InputError
 from eorml.geometry import Geometry
 from eorml.record import Count, Edges, Record
@@ -68,11 +68,7 @@ class Summary(Record):
         raise NotImplementedError
 
     def _over_sections(self, *cubes: Cube) -> Measurement:
-        if not all(isinstance(cube, Cube) for cube in cubes):
-            raise InputError(
-                "a summary takes a Cube; make one with Cube(array, cell_mpc, redshifts)"
-            )
-        geometry = cubes[0].geometry
+        geometry = require_cube(cubes[0], "a summary's input").geometry
         fields = [cube.brightness_mk.reshape(-1, *geometry.shape) for cube in cubes]
         for brightness in fields:
             require_finite(brightness, "brightness_mk")

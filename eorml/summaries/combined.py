@@ -38,7 +38,7 @@ def measure(summary: Callable[[Cube], Any], cube: Cube) -> Measurement:
         return summary(cube.observed())
     rows = []
     for brightness in cube.brightness_mk.reshape(-1, *cube.geometry.shape):
-        result = summary(Cube.on(cube.geometry, brightness))
+        result = summary(Cube.on(cube.geometry, brightness.clone()))
         numbers = result.values if isinstance(result, Measurement) else result
         rows.append(as_tensor(numbers, "the summary").flatten().to(brightness))
     values = torch.stack(rows).reshape(*cube.batch_shape, -1)

@@ -150,7 +150,7 @@ class Moments(Summary):
 
     kind: ClassVar[str] = "moments"
     smoothing_mpc: Sizes = (0.0,)
-    """The standard deviation of a 3D Gaussian that is applied first."""
+    """Standard deviations of 3D Gaussians, each of which gives its own moments."""
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         values = []

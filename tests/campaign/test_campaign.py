@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from astropy import units
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same_campaign
@@ -177,8 +178,10 @@ def test_users_callables_are_told_apart_by_what_they_do():
         identity.describe(f)
         for f in (scaled(2), scaled(2), scaled(np.ones(3)), lambda c: c + 1, lambda c: c + 2)
     ]
+    others = (slice(0, 2), slice(6, 9), {1}, {2}, 1 * units.deg, 1 * units.arcmin)
+    described += [identity.describe(scaled(value)) for value in others]
     assert described[0] == described[1]
-    assert len({identity.fingerprint(one) for one in described}) == 4
+    assert len({identity.fingerprint(one) for one in described}) == 10
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 12))), st.integers(1, 50))

@@ -32,7 +32,7 @@ def telescope(folder, text, **settings):
     [
         (rows(ENU), {"coordinates": "enu", "latitude_deg": -30.72}),
         (
-            "Name Number BeamID E N U\n" + rows(ENU, "  ", lambda i: [f"A{i}", str(i), "0"]),
+            "Name N_ant BeamID E N U\n" + rows(ENU, "  ", lambda i: [f"A{i}", str(i), "0"]),
             {"latitude_deg": -30.72},
         ),
         (
@@ -71,6 +71,9 @@ def test_one_array_in_every_form(tmp_path, text, settings):
         ("e n u\n1 2 3\n4 5\n", {}, "line 3 has 2 values"),
         ("e n u\n1 2 3\n4 nan 6\n", {}, "line 3: 'nan'"),
         ("e n u\n", {}, "no rows"),
+        ("n,east,north,up\n0,1,2,3\n1,4,5,6", {}, "'n' and 'north' could be one column"),
+        ("east (ft),north (ft)\n1,2\n4,5", {}, "has an unknown unit"),
+        ("E,N,U (km)\n1,2,3\n4,5,6", {}, "different units"),
     ],
 )
 def test_ambiguous_files_are_refused(tmp_path, text, settings, message):

@@ -79,7 +79,9 @@ def test_a_change_redoes_only_what_depends_on_it(finished, tmp_path, pool, chang
         }
 
     before = stored()
-    results = eo.run(SMOKE, folder, overrides=(*QUICK, change), workers=pool, progress=False)
+    results = eo.run(
+        eo.Recipe.load(SMOKE, QUICK), folder, overrides=change, workers=pool, progress=False
+    )
     new = {
         re.sub(r"[-/][0-9a-f]{12}(?=/)|/[^/]*\.h5", "", str(path)) for path, _ in stored() - before
     }
