@@ -82,13 +82,17 @@ def plot_summary(measurement: Measurement, band: np.ndarray | None = None) -> Fi
             at = inside & (bins[style.panel] == panel) if style.panel else inside
             x = bins[style.x][at] if style.x else np.arange(at.sum())
             axis.plot(x, values[at], "o-", color=colour, markersize=3.5, label=f"z = {z:.2f}")
-            if band is not None:
+            if band is not None and len(x) == 1:
+                axis.vlines(x, *band[:, at], color=colour, alpha=0.15, linewidth=12)
+            elif band is not None:
                 axis.fill_between(x, *band[:, at], color=colour, alpha=0.1, linewidth=0)
         axis.set(xlabel=style.x_label, ylabel=y_label)
         if style.log_x:
             _plain_log_x(axis)
         if style.log_y and values.min() > 0:
             axis.set_yscale("log")
+        if len(x) == 1:
+            axis.set_xticks(x, [f"{x[0]:.3g}"])
         if "scale_mpc" in bins:
             paths = zip(bins["scale_mpc"][at], bins["second_scale_mpc"][at], strict=True)
             axis.set_xticks(x, [f"{a:g}→{b:g}" if b else f"{a:g}" for a, b in paths], rotation=60)
@@ -102,7 +106,7 @@ def plot_summary(measurement: Measurement, band: np.ndarray | None = None) -> Fi
 def _plain_log_x(axis: Axes) -> None:
     axis.set_xscale("log")
     low, high = axis.get_xlim()
-    steps = (1, 2, 3, 5, 7) if high / low < 15 else (1, 3)
+    steps = range(1, 10) if high / low < 4 else (1, 2, 3, 5, 7) if high / low < 15 else (1, 3)
     ticks = [
         t for power in range(-3, 4) for step in steps if low <= (t := step * 10.0**power) <= high
     ]

@@ -19,7 +19,7 @@ class WaveletScattering(Summary):
     """Means of U[σ₁, l] T and of U[σ₂, l] U[σ₁, l] T with σ₂ > σ₁, each raised to `power`.
 
     U[σ, l] T = √(Σ_m |T ∗ ψ|²), where ψ(k) = (−i k σ)^l exp(−k²σ²/2) C_lm(k̂) and Σ_m C_lm² = 1.
-    The mean of T is removed first. Values are in mK to the `power`.
+    Each U first removes the mean. Values are in mK to the `power`.
     Bins: `degree` l, `scale_mpc` σ₁, and `second_scale_mpc` σ₂, which is 0 at first order.
     """
 
@@ -42,8 +42,7 @@ class WaveletScattering(Summary):
                 f"{geometry.cell_mpc / 2:g} to {side / 2:g} Mpc"
             )
         grid = (geometry.shape, geometry.cell_mpc, brightness.device, brightness.dtype)
-        spectrum = torch.fft.rfftn(brightness, dim=fourier.SPACE)
-        spectrum[:, 0, 0, 0] = 0
+        spectrum = _fluctuations(brightness)
 
         def modulus(modes: Tensor, sigma: float, degree: int) -> Tensor:
             smooth = modes * _envelope(sigma, *grid) * (-1j * sigma) ** degree
@@ -60,7 +59,7 @@ class WaveletScattering(Summary):
                 values.append(first.pow(self.power).mean(fourier.SPACE))
                 paths.append((degree, sigma, 0.0))
                 if self.second_order and (wider := scales[index + 1 :]):
-                    modes = torch.fft.rfftn(first, dim=fourier.SPACE)
+                    modes = _fluctuations(first)
                     values += [
                         modulus(modes, s, degree).pow_(self.power).mean(fourier.SPACE)
                         for s in wider
@@ -69,6 +68,13 @@ class WaveletScattering(Summary):
         degrees, firsts, seconds = torch.tensor(paths, dtype=torch.float64).T
         bins = {"degree": degrees.long(), "scale_mpc": firsts, "second_scale_mpc": seconds}
         return torch.stack(values, -1), bins
+
+
+def _fluctuations(fields: Tensor) -> Tensor:
+    """Modes without the mean. With it, the second order of l = 0 would repeat the first."""
+    modes = torch.fft.rfftn(fields, dim=fourier.SPACE)
+    modes[:, 0, 0, 0] = 0
+    return modes
 
 
 def _axes(shape: tuple[int, ...], cell_mpc: float) -> tuple[Tensor, Tensor, Tensor]:

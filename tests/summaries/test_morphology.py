@@ -117,9 +117,9 @@ def test_wavelets_match_complex_harmonics_from_scipy():
         strict=True,
     ):
         field = modulus(values - values.mean(), first, degree)
-        field = modulus(field, second, degree) if second else field
+        field = modulus(field - field.mean(), second, degree) if second else field
         assert float(value) == pytest.approx(np.sqrt(field).mean(), rel=1e-4)
-    assert len(ours.values) == 12
+    assert len(ours.values.unique()) == 12
 
 
 def test_maps_are_block_means_and_keep_the_mean_on_any_shape():
