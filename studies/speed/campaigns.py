@@ -137,24 +137,29 @@ def overhead(scratch):
 
 
 def kills(scratch, count=50):
-    """SIGKILL to the parent, or to every process, alternating the pool and MPI."""
-    settings = [
-        "sky.engine=torch",
-        "campaign.size=24000",
-        "campaign.per_seed=4",
-        "campaign.keep_skies=false",
-    ]
+    """SIGKILL to the first process or to all, alternating the pool and MPI.
+
+    One kill in five falls during start-up, and the rest soon after new files begin to appear.
+    """
+    settings = ["sky.engine=torch", "campaign.size=12000", "campaign.per_seed=4"]
     flags, chance, progress = ("--until", "simulate"), random.Random(0), []
     watch(start(SMOKE, scratch / "unbroken", settings, *flags))
+
+    def stored():
+        return set(scratch.glob("killed/skies/training/*.h5"))
+
     for kill in range(count):
+        before, early = stored(), chance.random() < 0.2
         process = start(
             SMOKE, scratch / "killed", settings, *flags, launcher=MPI if kill % 2 else ()
         )
-        time.sleep(chance.uniform(1.5, 5.5))
+        while not early and stored() <= before and process.poll() is None:
+            time.sleep(0.02)
+        time.sleep(chance.uniform(0, 4 if early else 0.5))
         assert process.poll() is None, "the campaign ended before the last kill"
-        family = [psutil.Process(process.pid)]
-        everyone = family + family[0].children(recursive=True)
-        for member in everyone if chance.random() < 0.5 else family:
+        first = psutil.Process(process.pid)
+        everyone = [first, *first.children(recursive=True)]
+        for member in everyone if chance.random() < 0.5 else [first]:
             with suppress(psutil.Error):
                 member.send_signal(signal.SIGKILL)
         process.wait()
@@ -162,12 +167,17 @@ def kills(scratch, count=50):
             progress.append(len(eo.Campaign.open(scratch / "killed", partial=True)))
     watch(start(SMOKE, scratch / "killed", settings, *flags))
     killed, unbroken = (eo.Campaign.open(scratch / name) for name in ("killed", "unbroken"))
-    columns = ("indices", "parameters", "seeds", "noise_seeds", "summaries")
+    columns = ("indices", "parameters", "seeds", "noise_seeds", "mean_neutral_fraction")
+    same = [torch.equal(getattr(killed, c), getattr(unbroken, c)) for c in columns]
+    same += [
+        torch.equal(a.brightness_mk, b.brightness_mk) for a, b in zip(killed, unbroken, strict=True)
+    ]
     return {
         "kills": count,
         "kills_after_new_work": int((np.diff([0, *progress]) > 0).sum()),
+        "done_at_last_kill": progress[-1],
         "finished_work_lost": bool((np.diff(progress) < 0).any()),
-        "identical": all(torch.equal(getattr(killed, c), getattr(unbroken, c)) for c in columns),
+        "identical": all(same),
         "failures": len(killed.failures),
     }
 

@@ -45,7 +45,7 @@ CROSS = eo.CrossPower(k_edges=np.geomspace(0.03, 1.3, 13))
 NARROW = eo.Domain(
     cell_mpc=(BOX_MPC / CELLS,) * 2, redshift=(6.5, 8.5), angle_deg=(75, 75), light_cones=False
 )
-OUR_STEPS, PAPER_STEPS = 400, 70
+OUR_STEPS, PAPER_STEPS = 250, 24
 HERA = eo.Telescope("hera-350", hours=1080)
 
 
@@ -206,7 +206,7 @@ def speed():
         network.ionised_probability(observed)
         return time.perf_counter() - began
 
-    for name, steps in (("ours, short", 40), ("the paper's, short", 6)):
+    for name, steps in (("ours, short", 20), ("the paper's, short", 2)):
         network = eo.Reconstructor.load(WORK / f"{name}.h5", mirrors=1)
         stream = {
             "seed": 2,
