@@ -48,8 +48,8 @@ class BandedUNet(Network):
     def _predict(self, observed: Observations) -> tuple[Prediction, list[Tensor]]:
         shape = observed.brightness_mk.shape[1:]
         grid = _coarse(shape)
-        kept = _cropped(observed.kept, shape, grid)
-        data = _low_modes(observed.brightness_mk / SCALE_MK, grid) * kept
+        trust = _cropped(observed.trust, shape, grid)
+        data = _low_modes(observed.brightness_mk / SCALE_MK, grid) * trust
         views, biases = (
             _views(grid[2], data.device),
             self.told(observed.conditions).chunk(len(self.stages), -1),
@@ -72,7 +72,7 @@ class BandedUNet(Network):
                     self.estimates[stage](features.float()).flatten(-2) + sum(estimates[-1:])
                 )
                 modes = torch.fft.rfftn(estimates[-1], dim=fourier.SPACE, norm="forward")
-                unexplained = data - modes * kept
+                unexplained = data - modes * trust
         fine = self.head(functional.silu(features.float())).unflatten(-1, (2, FINER, FINER, SHRINK))
         fine = fine.permute(4, 0, 1, 5, 2, 6, 3, 7).reshape(
             2, len(data), FINER * grid[0], FINER * grid[1], -1

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from eorml import fourier
 from eorml.cube import Cube
+from eorml.geometry import Geometry
+from eorml.instrument.telescope import Telescope
 from eorml.learning.domain import conditions
+
+TYPICAL_POWER_MK2 = 15.0  # Δ² in mid-reionisation, which varies little with k.
 
 
 @dataclass(frozen=True)
@@ -17,19 +23,31 @@ class Observations:
     """A batch of filtered cubes of one shape, each with its own cells, redshift and filters."""
 
     brightness_mk: Tensor
-    kept: Tensor
-    """The `rfftn` modes that each has."""
+    trust: Tensor
+    """Of each `rfftn` mode: 0 if it was removed, else the share of its power that is signal."""
     conditions: Tensor
 
     @classmethod
     def of(cls, cubes: Sequence[Cube]) -> Observations:
         brightness = torch.stack([cube.brightness_mk for cube in cubes]).float()
-        kept = torch.stack([cube.geometry.kept_modes() for cube in cubes])
+        trust = torch.stack([_trust(cube.geometry) for cube in cubes])
         described = torch.tensor([conditions(cube.geometry) for cube in cubes])
-        return cls(brightness, kept, described).to(brightness.device)
+        return cls(brightness, trust, described).to(brightness.device)
 
     def to(self, device: torch.device) -> Observations:
         return Observations(*(tensor.to(device) for tensor in vars(self).values()))
+
+
+def _trust(geometry: Geometry) -> Tensor:
+    """A Wiener weight. Without it, noise at high k drowns the few modes that hold signal."""
+    trust = geometry.kept_modes().float()
+    for step in geometry.filters:
+        if isinstance(step, Telescope):
+            noise = step.noise_power(geometry).mean(-1, keepdim=True)
+            trust /= 1 + noise * fourier.magnitude(geometry).float() ** 3 / (
+                2 * math.pi**2 * TYPICAL_POWER_MK2
+            )
+    return trust
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Reconstructor:
 
     @classmethod
     def pretrained(cls, name: str, **settings: Any) -> Reconstructor:
-        """A network that ships with eorml: "noiseless" or "ska-aa4"."""
+        """A network that ships with eorml: "noiseless"."""
         shipped = sorted(path.stem for path in WEIGHTS.glob("*.h5"))
         if name not in shipped:
             raise unknown("pretrained network", name, shipped)
@@ -117,12 +117,14 @@ class Reconstructor:
         observed, total = Observations.of([cube]), cube.brightness_mk.new_zeros(())
         for axes in MIRRORS[: self.mirrors]:
             flipped = [axis + 1 for axis in axes]
-            kept = (
-                fourier.mirrored(observed.kept, _mask_axes(axes))
+            trust = (
+                fourier.mirrored(observed.trust, _mask_axes(axes))
                 if _mask_axes(axes)
-                else observed.kept
+                else observed.trust
             )
-            image = replace(observed, brightness_mk=observed.brightness_mk.flip(flipped), kept=kept)
+            image = replace(
+                observed, brightness_mk=observed.brightness_mk.flip(flipped), trust=trust
+            )
             fields = [f for f in vars(self.network(image)).values() if f is not None]
             total = total + torch.cat(fields).flip(flipped)
         return total / self.mirrors

@@ -17,7 +17,7 @@ KEYS = ("seed", "start", "domain", "skies", "network", "training")
 
 class Reconstruction(Record):
     weights: str
-    """Either "noiseless", "ska-aa4", or a file from `eorml train`."""
+    """Either "noiseless", or a file from `eorml train`."""
     mirrors: Count = 4
     """Predictions are averaged over this many mirror images of the data, up to 8."""
 

@@ -24,7 +24,8 @@ def measure(engine, kind, cells, threads, mode):
         sky = eo.Simulator(
             engine=engine, cells=200, box_mpc=300, redshift_range=(6, 12), device="cpu"
         )
-        return {"seconds": rounded(seconds(sky, seed=1)), "peak_gb": peak_gb()}
+        sky(seed=1)
+        return {"peak_gb": peak_gb()}
     settings = {"fixed": {"N_THREADS": threads}} if engine == "21cmfast" else {"device": "cpu"}
     sky = eo.Simulator(engine=engine, cells=cells, box_mpc=2 * cells, **KINDS[kind], **settings)
     if mode == "uncached":

@@ -6,6 +6,7 @@ Stages keep their work in runs/wedge-recovery, and resume.
 """
 
 import json
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -41,7 +42,7 @@ CASES = {f"{share:.3f}": (share, {}) for share in TABLE_A2}
 CASES |= {name: (MIDDLE, theta) for name, theta in OTHER_SOURCES.items()}
 CROSS = eo.CrossPower(k_edges=np.geomspace(0.03, 1.3, 13))
 
-# Short runs on one kind of box, for comparisons. The steps make the first two take equally long.
+# Short runs on one kind of box, for comparisons. The first two take about equally long.
 NARROW = eo.Domain(
     cell_mpc=(BOX_MPC / CELLS,) * 2, redshift=(6.5, 8.5), angle_deg=(75, 75), light_cones=False
 )
@@ -114,6 +115,9 @@ def stored(case):
 
 
 def train():
+    if not (path := WORK / "ska-aa4.h5").exists():
+        recipe = HERE.parents[1] / "pipelines/networks/ska-aa4.toml"
+        subprocess.run([sys.executable, "-m", "eorml", "train", recipe, "--out", path], check=True)
     for name, settings in SHORT_RUNS.items():
         if not (path := WORK / f"{name}.h5").exists():
             skies = eo.Skies(neutral_share=(0.25, 0.75))
@@ -170,9 +174,13 @@ def evaluate(network, case, telescope=None, transform=None):
 
 def score():
     results, middle, key = {}, {}, f"{MIDDLE:.3f}"
-    shipped = {"noiseless": None, "ska-aa4": eo.Telescope("ska-aa4", hours=1080)}
-    for name, telescope in shipped.items():
-        network = eo.Reconstructor.pretrained(name)
+    wide = {"noiseless": None, "ska-aa4": eo.Telescope("ska-aa4", hours=1080)}
+    for name, telescope in wide.items():
+        network = (
+            eo.Reconstructor.load(WORK / f"{name}.h5")
+            if telescope
+            else eo.Reconstructor.pretrained(name)
+        )
         results[name] = {
             "training_hours": round(sum(run["seconds"] for run in network.training) / 3600, 2)
         }
@@ -192,7 +200,7 @@ def score():
     for name, curves in middle.items():
         results["cross_power_at_middle"][name] = [round(r, 3) for r in curves["cross"].tolist()]
     draw_curves(results, middle, TABLE_A2, HERE / "scores.png")
-    draw_slices({name: middle[name]["maps"] for name in shipped}, HERE / "slices.png")
+    draw_slices({name: middle[name]["maps"] for name in wide}, HERE / "slices.png")
     return results
 
 

@@ -1,4 +1,6 @@
-"""The shipped networks, on skies that they have not seen."""
+"""The shipped network, on skies that it has not seen."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -34,13 +36,11 @@ def test_it_has_real_skill_on_21cmfast(network):
     assert (rebuilt.neutral_fraction, rebuilt.filters) == (None, ())
 
 
-@pytest.mark.parametrize(("name", "steps"), [("noiseless", [WEDGE]), ("ska-aa4", [SKA, WEDGE])])
-def test_probabilities_beat_the_base_rate_and_are_calibrated(clean, name, steps):
-    observed, truth = eo.ForwardModel(SKY, *steps).observe(clean, seed=0), clean.brightness_mk == 0
-    probability = eo.Reconstructor.pretrained(name).ionised_probability(observed)
+def test_probabilities_beat_the_base_rate_and_are_calibrated(network, clean):
+    probability, truth = network.ionised_probability(WEDGE(clean)), clean.brightness_mk == 0
     assert (probability - truth.float()).square().mean() < 0.95 * truth.float().var()
     assert eo.reliability(probability, truth).error < 0.08
-    assert (ROOT / f"eorml/learning/weights/{name}.h5").stat().st_size < 8e6
+    assert (ROOT / "eorml/learning/weights/noiseless.h5").stat().st_size < 8e6
 
 
 def test_the_truth_is_not_read_and_a_batch_is_its_members(network, clean):
@@ -122,9 +122,11 @@ def test_a_light_cone_has_skill_and_no_seams(network):
         ),
     ],
 )
-def test_other_data_are_refused_by_name(name, cube, message):
+def test_other_data_are_refused_by_name(network, name, cube, message):
+    if name == "ska-aa4":
+        network = replace(network, domain=eo.Domain(telescope={"array": name}))
     with pytest.raises(eo.InputError, match=message):
-        eo.Reconstructor.pretrained(name)(cube)
+        network(cube)
 
 
 def test_its_own_training_skies_are_refused(network):
@@ -141,5 +143,8 @@ def test_it_is_a_step_in_a_recipe(tmp_path, pool):
         workers=pool,
         progress=False,
     )
-    assert results["settings"]["steps"]["2"] == eo.Reconstructor.pretrained("ska-aa4").describe()
+    assert (
+        results["settings"]["steps"]["1"]
+        == eo.Reconstructor.pretrained("noiseless", mirrors=1).describe()
+    )
     assert results["simulations"]["training"]["succeeded"] == 12

@@ -1,3 +1,4 @@
+import tomllib
 from dataclasses import dataclass
 
 import numpy as np
@@ -107,7 +108,7 @@ def test_examples_are_partly_ionised_and_filtered_as_they_say():
     batch = source.batch(0)
     assert 0.05 < batch.ionised.mean((1, 2, 3)).min() < batch.ionised.mean((1, 2, 3)).max() < 0.95
     filtered = torch.fft.irfftn(
-        torch.fft.rfftn(batch.brightness_mk, dim=(1, 2, 3)) * batch.observed.kept, dim=(1, 2, 3)
+        torch.fft.rfftn(batch.brightness_mk, dim=(1, 2, 3)) * batch.observed.trust, dim=(1, 2, 3)
     )
     torch.testing.assert_close(batch.observed.brightness_mk, filtered, rtol=0, atol=1e-4)
 
@@ -143,14 +144,20 @@ def test_the_papers_network_learns_a_box_by_heart():
 
 
 @pytest.mark.parametrize("name", ["noiseless", "ska-aa4"])
-def test_the_shipped_recipes_run_and_are_those_of_the_shipped_weights(name, tmp_path):
-    import tomllib
-
-    recipe, shipped = ROOT / f"pipelines/networks/{name}.toml", eo.Reconstructor.pretrained(name)
+def test_the_network_recipes_run(name, tmp_path):
     tiny = ("--set", "training.steps=2", "--set", "skies={cells=16, per_seed=1}")
+    recipe = ROOT / f"pipelines/networks/{name}.toml"
     done = command("train", recipe, "--out", tmp_path / "net.h5", *tiny)
     assert done.returncode == 0, done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["net.h5"]
-    trained, tables = eo.Reconstructor.load(tmp_path / "net.h5"), tomllib.loads(recipe.read_text())
-    assert (trained.domain, trained.architecture) == (shipped.domain, shipped.architecture)
+    assert eo.Reconstructor.load(tmp_path / "net.h5").training[-1]["step"] == 2
+
+
+def test_the_shipped_weights_are_those_of_their_recipe():
+    tables = tomllib.loads((ROOT / "pipelines/networks/noiseless.toml").read_text())
+    shipped = eo.Reconstructor.pretrained("noiseless")
+    assert (eo.Domain(**tables["domain"]), tables["network"]) == (
+        shipped.domain,
+        shipped.architecture,
+    )
     assert tables["training"].items() <= shipped.training[-1]["schedule"].items()
