@@ -10,6 +10,7 @@ import numpy as np
 from eorml.errors import InputError
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+COMMENT = re.compile(r"#(?!DIV/0!|N/A|VALUE!|REF!|NUM!|NAME\?|NULL!)")  # Not a spreadsheet's error.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def read_table(path: Path) -> TextTable:
     above: list[list[str]] = []
     rows: dict[int, list[str]] = {}
     for line, content in enumerate(text.replace("−", "-").splitlines(), 1):
-        data, _, comment = content.partition("#")
+        data, comment, *_ = *COMMENT.split(content, 1), ""
         cells = _cells(data)
         # Numbers with a decimal comma count as data here, so that they are refused by name.
         numeric = sum(bool(NUMBER.fullmatch(cell.replace(",", "."))) for cell in cells)

@@ -208,7 +208,7 @@ def size(scratch):
 
 
 def dispatch(scratch):
-    """Empty tasks a second that the root hands to 12 ranks, which all share the two cores."""
+    """Empty tasks a second that the root hands to 11 other ranks, all sharing the two cores."""
     output = subprocess.check_output([MPI[0], "-n", "12", sys.executable, "-c", ROOT_SCRIPT])
     return {"tasks_per_second": rounded(float(output))}
 

@@ -71,6 +71,7 @@ def test_one_array_in_every_form(tmp_path, text, settings):
         ("e n u\n1 2 3\n4 5\n", {}, "line 3 has 2 values"),
         ("e n u\n1 2 3\n4 nan 6\n", {}, "line 3: 'nan'"),
         ("e n u\n", {}, "no rows"),
+        ("e,n,u\n#DIV/0!,2,3\n4,5,6\n7,8,9", {}, "line 2: '#DIV/0!' is not a number"),
         ("n,east,north,up\n0,1,2,3\n1,4,5,6", {}, "'n' and 'north' could be one column"),
         ("east (ft),north (ft)\n1,2\n4,5", {}, "has an unknown unit"),
         ("E,N,U (km)\n1,2,3\n4,5,6", {}, "different units"),
