@@ -1,6 +1,7 @@
 """Starting, resuming and extending a campaign."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
@@ -86,12 +87,9 @@ def simulate(
     design = Design(prior, seeds.check(seed), options.per_seed, role, fixed)
     job = Job(folder.resolve(), design, model, summary)
     label = f"{'Summarising' if skies is not None else 'Simulating'} {role}" if progress else None
-    if isinstance(workers, Workers):
-        _fill(job, options, skies, workers, label)
-    else:
-        with Workers(workers) as started:
-            if started.is_root:
-                _fill(job, options, skies, started, label)
+    with nullcontext(workers) if isinstance(workers, Workers) else Workers(workers) as started:
+        if started.is_root:
+            _fill(job, options, skies, started, label)
     return Campaign.open(folder)
 
 

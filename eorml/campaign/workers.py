@@ -19,7 +19,7 @@ from eorml.errors import InputError
 # How Open MPI, MPICH with its relatives, and srun say how many copies they started.
 LAUNCHED = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
-# How long a waiting rank sleeps at most. mpi4py's 1 ms takes a tenth of the core from its child.
+# How long a waiting rank sleeps at most. It shares a core with its child, so it polls rarely.
 POLL_SECONDS = 0.008
 
 _ranks_child = Child()

@@ -44,11 +44,11 @@ def run(
     """
     if not isinstance(workers, Workers):
         with Workers(workers) as started:
-            if not started.is_root:
-                return None
             return run(
                 recipe, out, overrides=overrides, until=until, workers=started, progress=progress
             )
+    if not workers.is_root:
+        return None
     if until not in STAGES:
         raise unknown("stage", until, STAGES)
     recipe = (

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -202,3 +203,15 @@ def test_a_leaking_worker_is_replaced(tmp_path):
 
     campaign = eo.simulate(tmp_path, sky, PRIOR, size=14, seed=0, workers=1, progress=False)
     assert 2 < max(float(cube.brightness_mk.max()) for cube in campaign) < 10
+
+
+def test_every_rank_of_a_script_may_pass_on_its_workers(tmp_path):
+    script = (
+        "import eorml as eo\n"
+        "sky, prior = eo.GaussianSky(cells=4, box_mpc=16), eo.Prior(slope=(0, 2))\n"
+        "with eo.Workers() as workers:\n"
+        "    print(len(eo.simulate('run', sky, prior, size=6, seed=0, workers=workers)))\n"
+    )
+    launch = [*map(str, mpi(2)), sys.executable, "-c", script]
+    printed = subprocess.check_output(launch, cwd=tmp_path, text=True, timeout=60)
+    assert "".join(printed.split()) == "66"
