@@ -1,10 +1,13 @@
 """The `eorml` command. Each command imports what it needs, so that `--help` is quick."""
 
+import re
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,6 +22,7 @@ app = typer.Typer(
 )
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A TOML recipe.")]
+RunPath = Annotated[Path, typer.Option(metavar="DIR", help="Where the run is kept.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Change a setting; may be repeated."),
@@ -26,12 +30,47 @@ Overrides = Annotated[
 WorkerCount = Annotated[
     int | None, typer.Option("--workers", min=1, help="Processes; by default one for each core.")
 ]
+CubePath = Annotated[Path, typer.Argument(metavar="FILE", help="A cube, in any form.")]
+METADATA = ("cell_mpc", "redshifts", "lowest_redshift", "unit", "key", "beam_arcsec")
+CellMpc = Annotated[float | None, typer.Option(help="The comoving side of a cell, without h.")]
+Redshifts = Annotated[
+    float | None, typer.Option("--redshifts", "--redshift", help="Of a coeval box.")
+]
+LowestRedshift = Annotated[float | None, typer.Option(help="Of a light cone's first slice.")]
+Unit = Annotated[str | None, typer.Option(help="Of the brightness: mK, K or Jy/beam.")]
+Key = Annotated[str | None, typer.Option(help="Which array, in a file with several.")]
+BeamArcsec = Annotated[float | None, typer.Option(help="A FITS image's FWHM, if it has no BMAJ.")]
+BinFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A table's bin centres.")]
+WedgeAngle = Annotated[
+    str | None, typer.Option(metavar="DEGREES|horizon", help="That the data have had.")
+]
+Array = Annotated[str | None, typer.Option(help="That observed the data, such as ska-aa4.")]
+Hours = Annotated[float | None, typer.Option(help="Of that observation.")]
+Apply = Annotated[
+    bool, typer.Option("--apply", help="Apply that telescope and wedge to a clean sky.")
+]
+
+
+@contextmanager
+def _root_of(count: int | None) -> Iterator[Any]:
+    """Started workers. MPI ranks other than the root serve in here, and never load torch."""
+    from eorml.campaign.workers import Workers
+
+    try:
+        with Workers(count) as started:
+            if started.is_root:
+                yield started
+                return
+    except KeyboardInterrupt:
+        print("\nStopped. Finished work is kept, and the same command resumes.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    raise typer.Exit
 
 
 @app.command()
 def run(
     recipe: RecipePath,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run is kept.")],
+    out: RunPath,
     overrides: Overrides = None,
     until: Annotated[
         str, typer.Option(metavar="STAGE", help="simulate, summarize, train or report.")
@@ -39,34 +78,154 @@ def run(
     workers: WorkerCount = None,
 ) -> None:
     """Run a recipe, or resume it. Also works under mpiexec."""
-    from eorml.campaign.workers import Workers
+    with _root_of(workers) as started:
+        from eorml.pipeline.run import run as run_recipe
 
-    try:
-        # Ranks other than the root stay in here, serving, and never load torch.
-        with Workers(workers) as started:
-            if not started.is_root:
-                return
-            from eorml.pipeline.run import run as run_recipe
-
-            results = run_recipe(
-                recipe, out, overrides=overrides or (), until=until, workers=started
-            )
-    except KeyboardInterrupt:
-        print("\nStopped. Finished work is kept, and the same command resumes.", file=sys.stderr)
-        raise typer.Exit(130) from None
+        results = run_recipe(recipe, out, overrides=overrides or (), until=until, workers=started)
     if results is None:
         print(f"Finished the stage '{until}' in {out}.")
         return
+    _show(results, out)
+
+
+def _show(results: dict[str, Any], out: Path) -> None:
+    if results["observation"]["unfamiliar"]:
+        print(results["observation"]["verdict"])
     for name, p in results["parameters"].items():
+        truth = "" if p["truth"] is None else f"truth {p['truth']:.4g}; "
         print(
-            f"{name} = {p['median']:.4g} (68%: {p['low']:.4g} to {p['high']:.4g}; truth "
-            f"{p['truth']:g}; {p['width_over_prior']:.0%} of the prior's width)"
+            f"{name} = {p['median']:.4g} (68%: {p['low']:.4g} to {p['high']:.4g}; {truth}"
+            f"{p['width_over_prior']:.0%} of the prior's width)"
         )
     for role, campaign in results["simulations"].items():
         if failed := len(campaign["failures"]):
             print(f"{failed} of {campaign['size']} {role} simulations failed.")
     print(results["calibration"]["verdict"])
+    if results["predictive"]["status"] == "failed":
+        print(results["predictive"]["verdict"])
     print(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+def infer(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run's folder.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A cube, or a table of its power.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default in the run's observations/.")
+    ] = None,
+    state: Annotated[
+        str | None, typer.Option(help="Of a cube: clean, measured or filtered.")
+    ] = None,
+    cell_mpc: CellMpc = None,
+    redshifts: Redshifts = None,
+    lowest_redshift: LowestRedshift = None,
+    unit: Unit = None,
+    key: Key = None,
+    beam_arcsec: BeamArcsec = None,
+    quantity: Annotated[str | None, typer.Option(help="Of a table: P or delta2.")] = None,
+    little_h: Annotated[
+        bool | None, typer.Option(help="Whether a table's lengths are in Mpc/h.")
+    ] = None,
+    k: BinFile = None,
+    k_perp: BinFile = None,
+    k_par: BinFile = None,
+) -> None:
+    """Find the posterior for your own observation."""
+    options = _given(locals(), *METADATA, "state", "quantity", "little_h", "k", "k_perp", "k_par")
+    from eorml.pipeline.infer import infer as run_inference
+
+    out = out or folder / "observations" / file.name
+    results = run_inference(folder, file, out=out, **options)
+    if applied := results["data"]["steps_applied"]:
+        print(f"Applied to the data: {' '.join(applied).removeprefix('+ ')}.")
+    _show(results, out)
+
+
+@app.command()
+def summarize(
+    file: CubePath,
+    kind: Annotated[str, typer.Option(help="A recipe's kind of summary.")] = "power-1d",
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Of the summary; may be repeated."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default it is printed.")
+    ] = None,
+    cell_mpc: CellMpc = None,
+    redshifts: Redshifts = None,
+    lowest_redshift: LowestRedshift = None,
+    unit: Unit = None,
+    key: Key = None,
+    beam_arcsec: BeamArcsec = None,
+    wedge: WedgeAngle = None,
+    telescope: Array = None,
+    hours: Hours = None,
+    apply: Apply = False,
+) -> None:
+    """Measure a summary of a cube, as CSV."""
+    options = _given(locals(), *METADATA)
+    from eorml import files
+    from eorml.pipeline import single
+
+    if out:
+        single.require_new(out)
+    cube = single.load(file, options, wedge, telescope, hours, apply)
+    text = single.as_csv(single.summarize(cube, kind, settings or ()))
+    if out:
+        files.write_text(out, text)
+    print(f"Wrote {out}." if out else text.rstrip())
+
+
+@app.command()
+def reconstruct(
+    file: CubePath,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=".h5 or .fits; by default NAME-ionised.h5.")
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(help="noiseless, ska-aa4 or a file; by default it suits the data.")
+    ] = None,
+    cell_mpc: CellMpc = None,
+    redshifts: Redshifts = None,
+    lowest_redshift: LowestRedshift = None,
+    unit: Unit = None,
+    key: Key = None,
+    beam_arcsec: BeamArcsec = None,
+    wedge: WedgeAngle = None,
+    telescope: Array = None,
+    hours: Hours = None,
+    apply: Apply = False,
+) -> None:
+    """Map the ionised regions of a wedge-filtered cube."""
+    options, out = _given(locals(), *METADATA), out or Path(f"{file.stem}-ionised.h5")
+    from eorml.pipeline import single
+
+    share = single.reconstruct(
+        single.load(file, options, wedge, telescope, hours, apply), weights, out
+    )
+    print(f"Wrote {out}; about {share:.0%} of the voxels are ionised.")
+
+
+def _given(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: arguments[name] for name in names if arguments[name] is not None}
+
+
+@app.command()
+def forecast(
+    recipe: RecipePath, out: RunPath, overrides: Overrides = None, workers: WorkerCount = None
+) -> None:
+    """Rank a recipe's summaries by their Fisher information over the prior. Also under mpiexec."""
+    with _root_of(workers) as started:
+        from eorml.pipeline.forecast import forecast as run_forecast
+
+        ranking = run_forecast(recipe, out, overrides or (), started)["ranking"]
+    for name, row in ranking.items():
+        print(
+            f"{name}: {row['median_gain']:.2f} ± {row['error']:.2f} nats over the prior; "
+            f"{row['unconstrained']} points leave a direction unconstrained"
+        )
+    print(f"Figure: {out / 'fisher.png'}")
 
 
 @app.command()
@@ -119,4 +278,25 @@ def main() -> None:
     try:
         app(prog_name="eorml")
     except EormlError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {_with_flags(str(error))}")
+
+
+def _with_flags(message: str) -> str:
+    """Errors put a function's argument in backticks; on the command line it is an option."""
+    options = "|".join(
+        [
+            *METADATA,
+            "state",
+            "quantity",
+            "little_h",
+            "k",
+            "k_perp",
+            "k_par",
+            "out",
+            "wedge",
+            "apply",
+            "telescope",
+            "hours",
+        ]
+    )
+    return re.sub(f"`({options})`", lambda name: "--" + name[1].replace("_", "-"), message)

@@ -51,6 +51,12 @@ def slice_redshifts(
     return CubicSpline(beyond(grid), grid, extrapolate=False)(np.arange(slices) * cell_mpc)
 
 
+def redshifts_at(cosmology: FLRW, distances_mpc: ArrayLike) -> np.ndarray:
+    """The inverse of `distance_mpc`."""
+    grid = np.geomspace(1, 201, 256) - 1
+    return CubicSpline(distance_mpc(cosmology, grid), grid, extrapolate=False)(distances_mpc)
+
+
 def to_json(cosmology: FLRW) -> str:
     """An astropy cosmology as text: its class and the arguments that rebuild it."""
     values = {

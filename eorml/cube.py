@@ -11,6 +11,7 @@ import torch
 from astropy.cosmology import FLRW
 from torch import Tensor
 
+from eorml import native
 from eorml.arrays import as_tensor
 from eorml.cosmology import frequency_mhz, hubble_per_mpc, planck
 from eorml.errors import InputError
@@ -25,7 +26,8 @@ class Cube:
     """21-cm brightness on cubic comoving cells: a coeval box or a light cone, or a batch of them.
 
     Args:
-        brightness_mk: (..., x, y, line of sight), an array or a tensor. It is not copied.
+        brightness_mk: (..., x, y, line of sight), an array or a tensor. It is not copied. Or
+            21cmFAST's `Coeval` or `LightCone`, which needs no other argument.
         cell_mpc: the side of a cell, comoving and without h.
         redshifts: one number for a coeval box; for a light cone, one for each slice, rising.
         neutral_fraction: the truth, where a simulator knows it. No summary reads it.
@@ -40,13 +42,21 @@ class Cube:
     def __init__(
         self,
         brightness_mk: Any,
-        cell_mpc: float,
-        redshifts: Any,
+        cell_mpc: float | None = None,
+        redshifts: Any = None,
         *,
         neutral_fraction: Any = None,
         cosmology: FLRW | None = None,
         filters: tuple[Filter, ...] = (),
     ) -> None:
+        if native.is_native(brightness_mk):
+            if any(one is not None for one in (cell_mpc, redshifts, neutral_fraction, cosmology)):
+                raise InputError("21cmFAST's objects know their own grid; give the object alone")
+            brightness_mk, cell_mpc, redshifts, neutral_fraction, cosmology = native.unpacked(
+                brightness_mk
+            )
+        if cell_mpc is None or redshifts is None:
+            raise InputError("a Cube of an array needs cell_mpc and redshifts; give both")
         brightness = as_tensor(_in_unit(brightness_mk, "mK"), "brightness_mk")
         if brightness.ndim < 3 or 0 in brightness.shape:
             raise InputError(

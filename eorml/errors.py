@@ -16,6 +16,10 @@ class SimulationError(EormlError, RuntimeError):
     """Simulations failed, too many of them or one that the caller asked for."""
 
 
+class SamplingError(EormlError, RuntimeError):
+    """A sampler did not converge, so its samples cannot be trusted."""
+
+
 class StorageError(EormlError, OSError):
     """A file is damaged, or cannot be written."""
 

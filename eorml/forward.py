@@ -1,7 +1,7 @@
 """A simulator followed by the steps that turn its sky into an observation."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from eorml import seeds
@@ -13,6 +13,13 @@ Sky = Callable[..., Cube]
 """Called as `sky(parameters, seed=seed)`."""
 Step = Callable[..., Cube]
 """Called as `step(cube)`, or as `step(cube, seed=seed)` if it has a `seed` argument."""
+
+
+def require_unseen_by(parts: Iterable[Any], sky_seeds: Any) -> None:
+    """Refuse skies that any of these steps or summaries was trained on."""
+    for part in parts:
+        if hasattr(part, "require_unseen"):
+            part.require_unseen(sky_seeds)
 
 
 class ForwardModel:
@@ -43,9 +50,7 @@ class ForwardModel:
 
     def require_unseen(self, sky_seeds: Any) -> None:
         """Refuse skies that a learned step was trained on."""
-        for step in self.steps:
-            if hasattr(step, "require_unseen"):
-                step.require_unseen(sky_seeds)
+        require_unseen_by(self.steps, sky_seeds)
 
     def observe(self, sky: Cube, *, seed: int) -> Cube:
         """Apply the steps to a clean sky."""

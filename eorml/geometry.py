@@ -46,6 +46,11 @@ class Geometry:
     def volume_mpc3(self) -> float:
         return self.voxels * self.cell_mpc**3
 
+    @property
+    def outline(self) -> list[float]:
+        """The shape, the cell's size, and the first and last redshifts."""
+        return [*self.shape, self.cell_mpc, self.redshifts[0], self.redshifts[-1]]
+
     def section(self, slices: slice) -> Geometry:
         """The geometry of a stretch of the line of sight."""
         redshifts = self.redshifts[slices]

@@ -27,6 +27,11 @@ PURPOSES = (
     "training step",
     "network sky",
     "network validation",
+    *(
+        f"{role} {use}"
+        for role in ("fiducial", "derivative")
+        for use in ("sky", "noise", "parameters")
+    ),
 )
 
 

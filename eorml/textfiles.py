@@ -1,8 +1,10 @@
 """Tables of numbers in text files, as people and spreadsheets save them."""
 
+import csv
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -47,20 +49,32 @@ class TextTable:
             scales |= usable
         return scales
 
-    def numbers(self, columns: list[int]) -> np.ndarray:
-        """(rows, columns) values."""
-        for line, cells in self.rows.items():
+    def numbers(self, columns: list[int], rows: Iterable[int] | None = None) -> np.ndarray:
+        """(rows, columns) values, of all rows or of those at these positions."""
+        picked = self._items if rows is None else [self._items[row] for row in rows]
+        for line, cells in picked:
             for column in columns:
                 if not NUMBER.fullmatch(cells[column]):
                     raise InputError(
                         f"{self.path}, line {line}: '{cells[column]}' is not a number; "
                         "write numbers such as -1234.5"
                     )
-        return np.array([[float(cells[c]) for c in columns] for cells in self.rows.values()])
+        return np.array([[float(cells[c]) for c in columns] for _, cells in picked]).reshape(
+            -1, len(columns)
+        )
+
+    @cached_property
+    def _items(self) -> list[tuple[int, list[str]]]:
+        return list(self.rows.items())
 
 
-def read_table(path: Path) -> TextTable:
-    """Read cells parted by commas, semicolons, tabs or spaces, below any titles and a header."""
+def read_table(path: Path, *, narrow: bool = False, below: str | None = None) -> TextTable:
+    """Read cells parted by commas, semicolons, tabs or spaces, below any titles and a header.
+
+    Args:
+        narrow: a row may be a single number.
+        below: a word of the header, for a table whose rows are not mostly numbers.
+    """
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -74,10 +88,15 @@ def read_table(path: Path) -> TextTable:
         cells = _cells(data)
         # Numbers with a decimal comma count as data here, so that they are refused by name.
         numeric = sum(bool(NUMBER.fullmatch(cell.replace(",", "."))) for cell in cells)
-        if cells and (rows or (numeric >= 2 and 2 * numeric >= len(cells))):
+        starts = numeric >= (1 if narrow and len(cells) == 1 else 2) and 2 * numeric >= len(cells)
+        if below:
+            starts = any(below in words and len(words) > 1 for words in above[-1:]) and numeric > 0
+        if cells and (rows or starts):
             rows[line] = cells
         elif not rows and (words := cells or _cells(comment.replace("#", ""))):
             above.append([word.lower() for word in words])
+    if not rows and below:
+        raise InputError(f"{path} has no rows below a header with a column `{below}`; add one")
     if not rows:
         raise InputError(f"{path} has no rows of numbers; save it as a table of text")
     first, width = next((line, len(cells)) for line, cells in rows.items())
@@ -93,5 +112,8 @@ def read_table(path: Path) -> TextTable:
 def _cells(line: str) -> list[str]:
     separator = next((mark for mark in ";\t," if mark in line.strip()), None)
     # A unit in brackets belongs to the name before it.
-    parts = line.split(separator) if separator else re.sub(r"\s+(?=[(\[])", "", line).split()
+    words = re.findall(r'(?:"[^"]*"|\s*\[[^]]*]|\s*\((?:[^()]|\([^)]*\))*\)|\S)+', line)
+    parts = (
+        next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else words
+    )
     return [cell for part in parts if (cell := part.strip().strip('"').strip())]

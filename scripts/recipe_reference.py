@@ -6,7 +6,7 @@ from pathlib import Path
 
 import eorml
 from eorml.inference.settings import Training
-from eorml.pipeline import recipe
+from eorml.pipeline import recipe, tables
 from eorml.record import Record
 from eorml.summaries.base import Summary
 
@@ -34,8 +34,11 @@ def table(heading: str, record: type[Record], skip: Iterable[str] = ()) -> str:
 
 def page() -> str:
     parts = [PAGE.read_text().partition(MARK)[0], MARK, table("## sky", recipe.SKIES["simulator"])]
-    parts += [table(f'### sky, `kind = "{k}"`', recipe.SKIES[k]) for k in ("gaussian", "custom")]
-    parts += [table("## campaign", recipe.TrainingSet)]
+    parts += [
+        table(f'### sky, `kind = "{k}"`', recipe.SKIES[k])
+        for k in ("gaussian", "library", "custom")
+    ]
+    parts += [table("## campaign", tables.TrainingSet)]
     parts += [table(f"## {name}", step) for name, step in recipe.STEPS.items()]
     several = "## summary\n\nOne table with a `kind`, or several named `[summary.NAME]`."
     several += " All but `custom` take these keys."
@@ -45,7 +48,10 @@ def page() -> str:
         for kind, one in recipe.SUMMARIES.items()
     ]
     parts += [table("## inference\n\nAlso the settings of `eo.fit_posterior`.", Training)]
-    parts += [table("## calibration", recipe.CalibrationSet), table("## mock", recipe.Mock)]
+    derived = "## neutral_fraction\n\nWith this table, even empty, it is inferred along with θ."
+    parts += [table(derived, tables.NeutralFraction), table("## fiducial", tables.Fiducial)]
+    parts += [table("## calibration", tables.CalibrationSet), table("## mock", tables.Mock)]
+    parts += [table("## fisher\n\nFor `eorml forecast`.", tables.FisherSet)]
     return "".join(parts)
 
 

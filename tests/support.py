@@ -25,6 +25,13 @@ def full_k(shape, cell_mpc):
     return np.meshgrid(*(2 * np.pi * np.fft.fftfreq(n, cell_mpc) for n in shape), indexing="ij")
 
 
+def gaussian_information(sky):
+    """The exact Fisher matrix of a `GaussianSky`, for its amplitude and slope."""
+    k = np.linalg.norm(full_k((sky.cells,) * 3, sky.box_mpc / sky.cells), axis=0).ravel()[1:]
+    slopes = np.stack([np.full_like(k, np.log(10)), np.log(k / sky.pivot_k)])
+    return slopes @ slopes.T / 2
+
+
 def command(*arguments, launcher=(), **options):
     return subprocess.run(
         [*map(str, launcher), *EORML, *map(str, arguments)],

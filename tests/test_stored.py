@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from support import ROOT
 
 import eorml as eo
@@ -28,10 +29,22 @@ def test_campaigns():
     )
 
 
-def test_posteriors():
-    for estimator, density in EXPECTED["log_prob"].items():
-        posterior = eo.Posterior.load(STORED / f"{estimator}.h5")
+@pytest.mark.parametrize("name", EXPECTED["densities"])
+def test_posteriors(name):
+    posterior = eo.Posterior.load(STORED / f"{name}.h5")
+    theta, x, expected = EXPECTED["parameters"], EXPECTED["summaries"], EXPECTED["densities"][name]
+    if name.startswith("npe"):
+        np.testing.assert_allclose(posterior.log_prob(theta, x), expected, atol=1e-4)
+    elif name == "nre":  # Its normalisation is sampled.
         np.testing.assert_allclose(
-            posterior.log_prob(EXPECTED["parameters"], EXPECTED["summaries"]), density, atol=1e-4
+            np.diff(posterior.log_prob(theta, x[0])), np.diff(expected), atol=1e-4
         )
-        assert posterior.training_seeds.tolist() == sorted(set(EXPECTED["seeds"]))
+    else:
+        np.testing.assert_allclose(posterior.log_likelihood(x, theta), expected, atol=1e-3)
+    assert posterior.training_seeds.tolist() == sorted(set(EXPECTED["seeds"]))
+
+
+def test_compressor():
+    maps = np.random.default_rng(0).random((4, 4, 4))
+    compressed = eo.Compressor.load(STORED / "compressor.h5").compress(maps)
+    np.testing.assert_allclose(compressed, EXPECTED["compressed"], atol=1e-5)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,15 @@ from torch import Tensor
 
 from eorml import cosmology, files
 from eorml.campaign import store
+from eorml.campaign.observed import Observed
 from eorml.cube import Cube
 from eorml.errors import InputError, StorageError
 from eorml.geometry import Geometry
 
 RUN_FILE = "run.json"
 SKY_COLUMNS = ("brightness_mk", "neutral_fraction", "cell_mpc", "redshifts", "cosmology")
+IN_MEMORY_BYTES = 2**30
+NOT_A_CONE = "bands of redshift need light cones; leave out the edges"
 
 
 @dataclass(frozen=True)
@@ -119,10 +124,49 @@ class Campaign:
         """(simulations, entries), for a campaign that stores summaries."""
         if "summary" not in self.settings:
             raise InputError(f"{self.folder} holds skies; apply a summary to campaign[i]")
-        blocks = [block for _, block in self._read(self.indices.numpy(), ("summary",))]
-        if len(lengths := {block["summary"].shape[1] for block in blocks}) > 1:
-            raise InputError(f"the summary's length varies, {sorted(lengths)}; it needs one length")
-        return torch.from_numpy(np.concatenate([block["summary"] for block in blocks]))
+        table, filled = np.empty((0, 0), np.float32), 0
+        for count, block in self._read(self.indices.numpy(), ("summary",)):
+            if not filled:
+                table = _table(len(self), block["summary"].shape[1])
+            if (length := block["summary"].shape[1]) != table.shape[1]:
+                lengths = sorted([length, table.shape[1]])
+                raise InputError(f"the summary's length varies, {lengths}; it needs one length")
+            table[filled : filled + count] = block["summary"]
+            filled += count
+        return torch.from_numpy(table)
+
+    @cached_property
+    def parts(self) -> list[int]:
+        """The length of each summary that a `Concatenate` joined."""
+        ((_, block),) = self._read(self.indices[:1].numpy(), ("parts",))
+        return block["parts"][0].tolist()
+
+    @cached_property
+    def observed(self) -> Observed:
+        """The grid and filters of the cubes that were summarised."""
+        grids = np.concatenate([b["grid"] for _, b in self._read(self.indices.numpy(), ("grid",))])
+        return Observed.of(grids, self.settings["steps"].values())
+
+    def neutral_fractions(self, redshift_edges: Sequence[float] = ()) -> dict[str, Tensor]:
+        """Each sky's true mean neutral fraction, by name, to pass to `fit_posterior` as `derived`.
+
+        Without `redshift_edges` it is that of the whole sky, and with them of each band between.
+        """
+        if self.mean_neutral_fraction.isnan().any():
+            raise InputError(f"the simulator of {self.folder} gave no neutral fraction")
+        if not len(redshift_edges):
+            return {"neutral_fraction": self.mean_neutral_fraction}
+        bands, means = list(pairwise(redshift_edges)), []
+        for _, block in self._read(self.indices.numpy(), ("seed", "neutral_history", "redshifts")):
+            if "neutral_history" not in block:
+                raise InputError(NOT_A_CONE)
+            inside = bands_of(block["redshifts"], redshift_edges)
+            means.append((inside * block["neutral_history"].astype(float)).sum(-1) / inside.sum(-1))
+        columns = torch.from_numpy(np.concatenate(means, 1))
+        return {
+            f"neutral_fraction_z{low:g}_{high:g}": column
+            for (low, high), column in zip(bands, columns, strict=True)
+        }
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -161,7 +205,8 @@ class Campaign:
             rows = indices[owners == owner] - shard.start
             with shard.open() as file:
                 columns = {name: file[name] for name in names if name in file}
-                step = max(1, store.COPY_BYTES * len(shard) // columns[names[0]].nbytes)
+                widest = max(column.nbytes for column in columns.values())
+                step = max(1, store.COPY_BYTES * len(shard) // widest)
                 for start in range(0, len(rows), step):
                     some = rows[start : start + step]
                     span, picks = slice(some[0], some[-1] + 1), some - some[0]
@@ -174,6 +219,29 @@ class Campaign:
                 for name in names:
                     pieces[name].append(_compact(file[name]))
         return {name: np.concatenate(parts or [np.zeros(0)]) for name, parts in pieces.items()}
+
+
+def bands_of(z: np.ndarray, edges: Sequence[float]) -> np.ndarray:
+    """(bands, skies, slices): which of the (skies, slices) redshifts lie between which edges."""
+    if z[0, 0] == z[0, -1]:
+        raise InputError(NOT_A_CONE)
+    above = z >= np.array(edges)[:, None, None] - 1e-9
+    inside = above[:-1] & ~above[1:]
+    beyond = (2 * z[:, 0] - z[:, 1] > edges[0]) | (2 * z[:, -1] - z[:, -2] < edges[-1])
+    if beyond.any() or not len(inside) or not inside.any(-1).all():
+        raise InputError(
+            f"the edges {list(edges)} must rise, a slice or more apart, within the light cones' "
+            f"z = {z[0, 0]:.3f} to {z[0, -1]:.3f}"
+        )
+    return inside
+
+
+def _table(rows: int, entries: int) -> np.ndarray:
+    """Space for summaries; in a temporary file if they are as large as maps can be."""
+    if 4 * rows * entries < IN_MEMORY_BYTES:
+        return np.empty((rows, entries), np.float32)
+    with TemporaryFile() as file:
+        return np.memmap(file, np.float32, "w+", shape=(rows, entries))
 
 
 def _compact(column: Any) -> np.ndarray:

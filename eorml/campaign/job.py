@@ -16,7 +16,7 @@ from eorml.campaign.design import Design
 from eorml.campaign.process import Attempts
 from eorml.cube import Cube, require_cube
 from eorml.errors import InputError
-from eorml.forward import ForwardModel
+from eorml.forward import ForwardModel, require_unseen_by
 from eorml.sky.simulator import Simulator
 from eorml.summaries.combined import measure
 
@@ -70,20 +70,30 @@ class Job:
         result: Row = {}
         if sky.neutral_fraction is not None:
             result["mean_neutral_fraction"] = float(sky.neutral_fraction.mean())
+            if sky.geometry.is_light_cone:
+                history = sky.neutral_fraction.detach().mean((0, 1)).float().cpu().numpy()
+                result |= {"neutral_history": history, "redshifts": sky.redshifts}
         if self.summary is None:
             return result | sky_row(sky)
         self.model.require_unseen(int(row["seed"]))
         observed = self.model.observe(sky, seed=int(row["noise_seed"]))
-        values = measure(self.summary, observed).values.detach().float()
+        require_unseen_by([self.summary], int(row["seed"]))
+        measured, grid = measure(self.summary, observed), observed.geometry
+        values = measured.values.detach().float()
         require_finite(values, "the summary")
-        return result | {"summary": values.cpu().numpy()}
+        return result | {
+            "summary": values.cpu().numpy(),
+            "parts": [part.values.numel() for part in measured.parts or [measured]],
+            "grid": grid.outline,
+        }
 
     def _simulated(self, task: Task, attempts: Attempts) -> Iterator[tuple[int, Row, Cube | str]]:
         design, sky = self.design, self.model.sky
         names, group = design.prior.names, design.per_seed
         batched = isinstance(sky, Simulator) and sky.batches(names)
-        if isinstance(sky, Simulator) and sky.engine == "torch" and (batched or group == 1):
-            sky = sky.replace(cache_gb=0)  # Each seed is visited once.
+        visited_once = design.one_sky is None and design.turns <= group and (batched or group == 1)
+        if isinstance(sky, Simulator) and sky.engine == "torch" and visited_once:
+            sky = sky.replace(cache_gb=0)
 
         def simulate(theta: np.ndarray, seed: int) -> Cube:
             named = dict(zip(names, theta.T.tolist(), strict=True))

@@ -19,7 +19,8 @@ from eorml.cube import Cube
 from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel, Sky
 from eorml.identity import describe, differences
-from eorml.prior import Prior
+from eorml.io.library import Library
+from eorml.prior import Prior, rows_of
 from eorml.record import Count, Positive, Record
 
 
@@ -53,7 +54,8 @@ def simulate(
     summary: Callable[[Cube], Any] | None = None,
     skies: Campaign | None = None,
     role: Role = "training",
-    at: Mapping[str, float] | None = None,
+    at: Mapping[str, Any] | None = None,
+    one_sky: bool = False,
     workers: int | Workers | None = None,
     progress: bool = True,
     **settings: Any,
@@ -68,23 +70,45 @@ def simulate(
         skies: a finished campaign with the same simulator, prior and seed, to observe and
             summarise instead of simulating again.
         role: campaigns with the same `seed` and different roles share no sky or noise.
-        at: one θ for all simulations, in place of draws.
-        settings: `size`, and optionally the other fields of `CampaignSettings`.
+        at: one θ for all simulations, in place of draws. Arrays of θ take turns, all on each
+            sky and with the same noise, `per_seed` at a time.
+        one_sky: gives all simulations the initial conditions of the first, as classical
+            inference does. `per_seed` then only says how many are made at once.
+        settings: `size`, and optionally the other fields of `CampaignSettings`. A `Library`
+            gives all its cubes for the role by default.
     """
-    options, folder = CampaignSettings(**settings), Path(folder)
     model = model if isinstance(model, ForwardModel) else ForwardModel(model)
+    library = model.sky if isinstance(model.sky, Library) else None
+    available = library.size(role) if library else None
+    if available == 0:
+        raise InputError(f"the library has no {role} cubes; raise held_out, or use a simulator")
+    if library:
+        settings = {"size": available} | settings
+    options, folder = CampaignSettings(**settings), Path(folder)
+    if available and (options.size > available or options.per_seed > 1 or at or one_sky):
+        raise InputError(
+            f"the library has {available} {role} cubes, at its own θ and seeds; ask for no more, "
+            "and leave out per_seed, at and one_sky"
+        )
     if role not in get_args(Role):
         raise unknown("role", role, get_args(Role))
     if not isinstance(prior, Prior):
         raise InputError("prior must be a Prior, such as Prior(log10_f_esc10=(-2, 0))")
-    if role == "calibration" and options.per_seed > 1:
+    if role == "calibration" and (options.per_seed > 1 or one_sky):
         raise InputError("a calibration set needs a fresh seed for each θ; leave out per_seed")
     if at is not None and set(at) != set(prior.names):
         raise InputError(f"`at` must give exactly the prior's parameters, {', '.join(prior.names)}")
     if hasattr(model.sky, "check"):
         model.sky.check(prior)
-    fixed = None if at is None else tuple(float(at[name]) for name in prior.names)
-    design = Design(prior, seeds.check(seed), options.per_seed, role, fixed)
+    design = Design(prior, seeds.check(seed), options.per_seed, role, library=library)
+    if at is not None:
+        rows, several = rows_of(at)
+        table = tuple(tuple(float(row[name]) for name in prior.names) for row in rows)
+        if len(table) > 1 and len(table) % options.per_seed:
+            raise InputError(f"per_seed must divide the {len(table)} θ of `at`")
+        design = replace(design, at=table if several else table[0])
+    if one_sky:
+        design = replace(design, one_sky=design.sky_seed(0))
     job = Job(folder.resolve(), design, model, summary)
     label = f"{'Summarising' if skies is not None else 'Simulating'} {role}" if progress else None
     with nullcontext(workers) if isinstance(workers, Workers) else Workers(workers) as started:
@@ -96,7 +120,7 @@ def simulate(
 def sky_settings(sky: Sky, design: Design) -> dict[str, Any]:
     """Everything that a campaign's clean skies depend on."""
     names = {"names": design.prior.names, "sky": sky}
-    return describe(names | vars(design))
+    return describe(names | vars(design) | {"library": None})
 
 
 def require_same(folder: Path, stored: Any, wanted: Any) -> None:

@@ -13,10 +13,11 @@ from scipy import stats
 
 from eorml import seeds
 from eorml.arrays import as_tensor
+from eorml.diagnostics import ranks, uniformity
+from eorml.diagnostics.uniformity import LEVELS, Bands, Coverage
 from eorml.errors import InputError
 
 FEWEST_OBSERVATIONS = 100
-FEWEST_SAMPLES = 20
 ONE_SIGMA, TWO_SIGMA = 0.68, 0.95
 
 Fault = Literal["biased high", "biased low", "over-confident", "under-confident"]
@@ -42,10 +43,24 @@ class ParameterCalibration:
         if self.fault in ("biased high", "biased low"):
             return f"{self.name} is {self.fault}, by {abs(self.bias_sigma):.2f} standard deviations"
         state = f"is {self.fault}, with {self.width_ratio:.2f} times the right width"
+        if self.fault and abs(self.width_ratio - 1) < 0.07:
+            state = f"is {self.fault} in its tails"
         return (
             f"{self.name} {state if self.fault else 'shows no fault'}: its 68% and 95% intervals "
-            f"hold the truth {self.coverage_68:.0%} and {self.coverage_95:.0%} of the time"
+            f"hold the truth {self.coverage_68:.1%} and {self.coverage_95:.1%} of the time"
         )
+
+
+@dataclass(frozen=True)
+class JointCalibration:
+    """The coverage of regions in all parameters at once, by TARP (Lemos et al. 2023)."""
+
+    quantiles: np.ndarray
+    """For each observation, the credible level of the smallest ball round its reference point
+    that holds the truth."""
+    failed: bool
+    error: float
+    p_value: float
 
 
 @dataclass(frozen=True)
@@ -55,13 +70,18 @@ class Calibration:
     quantiles: np.ndarray
     """The ranks spread over (0, 1), where right posteriors make them exactly uniform."""
     parameters: tuple[ParameterCalibration, ...]
-    resolution: float
-    """The smallest error that this many observations show to be significant."""
+    joint: JointCalibration
+    bands: Bands
     tolerance: float
 
     @property
+    def resolution(self) -> float:
+        """The smallest error in a 50% level that this many observations show to be significant."""
+        return float(np.abs(self.bands.chance - LEVELS).max())
+
+    @property
     def status(self) -> Literal["passed", "failed", "inconclusive"]:
-        if any(parameter.fault for parameter in self.parameters):
+        if self.joint.failed or any(parameter.fault for parameter in self.parameters):
             return "failed"
         return "passed" if len(self.ranks) >= FEWEST_OBSERVATIONS else "inconclusive"
 
@@ -75,16 +95,24 @@ class Calibration:
         count = len(self.ranks)
         if self.status == "failed":
             faults = "; ".join(str(parameter) for parameter in self.parameters if parameter.fault)
+            faults = faults or (
+                "each parameter alone is right, but joint regions are off by "
+                f"{100 * self.joint.error:.0f} percentage points, so it has wrong correlations or "
+                "ignores some of the data"
+            )
             return f"The posterior fails calibration on {count} unseen skies: {faults}."
         if self.status == "inconclusive":
             return (
                 f"{count} skies are too few to tell whether the posterior is calibrated; "
                 f"use {FEWEST_OBSERVATIONS} or more."
             )
-        limit = max(self.resolution, self.tolerance)
+        middle, tail = (
+            100 * (level - self.bands.allowed[0, LEVELS.searchsorted(level - 1e-9)])
+            for level in (0.5, TWO_SIGMA)
+        )
         return (
-            f"The posterior passes calibration on {count} unseen skies: no parameter's credible "
-            f"levels are measurably wrong by more than {100 * limit:.0f} percentage points."
+            f"The posterior passes calibration on {count} unseen skies, which would have shown an "
+            f"error of {middle:.0f} points in a 50% interval, or {tail:.0f} in a 95% one."
         )
 
 
@@ -92,67 +120,78 @@ def sbc(
     theta: Any,
     samples: Any,
     *,
+    x: Any = None,
+    references: Any = None,
     names: Sequence[str] | None = None,
     significance: float = 0.01,
     tolerance: float = 0.03,
     seed: int = 0,
 ) -> Calibration:
-    """Test posteriors against the parameters that made their data.
-
-    Each parameter's quantiles get two Kolmogorov-Smirnov tests, on one-sided and on central
-    intervals. A posterior that merely returns the prior passes, so look at its width too.
+    """Test posteriors against the parameters that made their data, singly and jointly.
 
     Args:
         theta: (observations, parameters), drawn from the prior with a fresh sky for each.
         samples: (observations, samples, parameters), near-independent along the middle axis.
-        significance: at most this share of right posteriors fail, over all parameters.
-        tolerance: smaller errors in a credible level never fail, however significant.
+        x: (observations, entries), the data. Without them, a posterior that merely returns the
+            prior passes.
+        references: (observations, parameters), your own reference points for the joint test.
+        significance: at most this share of right posteriors fail, over all tests.
+        tolerance: smaller errors in a 50% level never fail, however significant. It is two
+            thirds of this at 95%.
     """
-    truth, draws = as_tensor(theta, "theta").detach(), as_tensor(samples, "samples").detach()
-    if truth.ndim != 2 or draws.ndim != 3 or draws.shape[::2] != truth.shape or not len(truth):
-        raise InputError(
-            f"theta has shape {tuple(truth.shape)} and samples {tuple(draws.shape)}; give "
-            "(observations, parameters) and (observations, samples, parameters)"
-        )
+    truth, draws = ranks.paired(theta, samples)
     count, n, width = draws.shape
-    if n < FEWEST_SAMPLES:
-        raise InputError(f"{n} samples a posterior are too few; give {FEWEST_SAMPLES} or more")
     names = [f"parameter {index}" for index in range(width)] if names is None else list(names)
     if len(names) != width:
         raise InputError(f"{len(names)} names were given for {width} parameters")
-    truth = truth.to(draws.device)[:, None]
-    below, tied = (mask.sum(1).cpu().numpy() for mask in (draws < truth, draws == truth))
-    position = below + seeds.generator(seed, "ranks").random(below.shape) * (tied + 1)
-    quantiles, tests = position / (n + 1), 2 * width
-    resolution = float(stats.kstwo.isf(significance / tests, count))
+    if not (0 < significance < 1 and 0 <= tolerance < 1):
+        raise InputError("significance and tolerance are shares, such as 0.01 and 0.03")
+    rng, tests = seeds.generator(seed, "ranks"), width + 1
+    position = ranks.positions(truth, draws, rng)
+    if references is None:
+        references = ranks.references_for(truth, x, rng)
+    if (references := as_tensor(references, "references")).shape != truth.shape:
+        raise InputError(f"references has shape {tuple(references.shape)}; give that of theta")
+    joint = ranks.joint_positions(truth, draws, references.to(truth), rng) / (n + 1)
+    bands, quantiles = uniformity.bands(count, significance / tests, tolerance), position / (n + 1)
     parameters = tuple(
-        _judge(name, column, tests, max(resolution, tolerance))
+        _judge(name, column, uniformity.coverage(column, bands), bands, tests)
         for name, column in zip(names, quantiles.T, strict=True)
     )
-    return Calibration(position.astype(int), quantiles, parameters, resolution, tolerance)
+    overall = uniformity.coverage(joint, bands)
+    together = JointCalibration(joint, overall.fails, *_error_and_p(overall, tests))
+    return Calibration(position.astype(int), quantiles, parameters, together, bands, tolerance)
 
 
-def _judge(name: str, quantiles: np.ndarray, tests: int, limit: float) -> ParameterCalibration:
+def _error_and_p(coverage: Coverage, tests: int) -> tuple[float, float]:
+    return float(np.abs(coverage.found - LEVELS).max()), min(1.0, tests * coverage.p_value)
+
+
+def _judge(
+    name: str, quantiles: np.ndarray, coverage: Coverage, bands: Bands, tests: int
+) -> ParameterCalibration:
     central = np.abs(2 * quantiles - 1)
-    results = [stats.ks_1samp(values, stats.uniform.cdf) for values in (quantiles, central)]
-    worst = max(results, key=lambda result: result.statistic)
     scores = stats.norm.ppf(quantiles.clip(1e-9, 1 - 1e-9))
     # Quartiles, because ranks saturate when the truth lies beyond every sample.
     low, middle, high = np.quantile(scores, [0.25, 0.5, 0.75])
     spread = max((high - low) / (2 * stats.norm.ppf(0.75)), 1e-3)
     fault: Fault | None = None
-    if worst.statistic > limit:
+    if coverage.fails:
+        # Each error as a share of the largest that is allowed.
+        errors = coverage.found - LEVELS
+        one_sided, centred = errors / np.abs(np.where(errors < 0, *bands.allowed) - LEVELS).clip(
+            1e-9
+        )
         # A shift tips the ranks to one side of the median; a wrong width does not.
-        lopsided = abs(np.mean(quantiles < 0.5) - 0.5)
-        if lopsided > abs(np.mean(central < 0.5) - 0.5) / 2 + limit / 4:
+        half = len(LEVELS) // 2
+        if abs(one_sided[half]) > abs(centred[half]) / 2 + 0.5:
             fault = "biased high" if middle < 0 else "biased low"
         else:
-            fault = "over-confident" if np.mean(central) > 0.5 else "under-confident"
+            fault = "over-confident" if centred[np.abs(centred).argmax()] < 0 else "under-confident"
     return ParameterCalibration(
         name,
         fault,
-        float(worst.statistic),
-        min(1.0, tests * float(worst.pvalue)),
+        *_error_and_p(coverage, tests),
         -float(middle),
         1 / float(spread),
         float(np.mean(central < ONE_SIGMA)),

@@ -10,6 +10,8 @@ from torch import Tensor
 from eorml.arrays import as_tensor
 from eorml.errors import InputError
 
+CUTS = 200
+
 
 @dataclass(frozen=True)
 class Segmentation:
@@ -67,6 +69,21 @@ def reliability(probability: Any, truth: Any, bins: int = 10) -> Reliability:
         (group.bincount(v.double()) / voxels)[voxels > 0].numpy() for v in (chance, actual)
     )
     return Reliability(predicted, observed, voxels[voxels > 0].numpy())
+
+
+def best_threshold(probability: Any) -> float:
+    """The cut that gives the highest mean IoU if these probabilities are calibrated.
+
+    It needs no truth. Where bubbles are rare it lies below 0.5, which gives the highest accuracy.
+    """
+    chance = as_tensor(probability, "probability").flatten().cpu().double()
+    if chance.min() < 0 or chance.max() > 1:
+        raise InputError("probability must lie between 0 and 1")
+    group = (chance * CUTS).long().clamp_(max=CUTS - 1)
+    missed, neither = (group.bincount(v, CUTS).cumsum(0) for v in (chance, 1 - chance))
+    found, false = missed[-1] - missed, neither[-1] - neither
+    scores = found / (found + missed + false) + neither / (neither + missed + false)
+    return (int(scores.nan_to_num(1).argmax()) + 1) / CUTS
 
 
 def _pair(predicted: Any, truth: Any) -> tuple[Tensor, Tensor]:

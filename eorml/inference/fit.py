@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 from eorml import seeds as seeding
-from eorml.arrays import as_tensor, choose_device
+from eorml.arrays import as_tensor
 from eorml.errors import InputError
-from eorml.inference import npe
-from eorml.inference.posterior import Posterior
-from eorml.inference.scaling import Scaling
-from eorml.inference.settings import FEWEST_SIMULATIONS, Training
+from eorml.inference.coordinates import Coordinates
+from eorml.inference.familiarity import Neighbourhood
+from eorml.inference.posterior import Posterior, untrained, used_entries
+from eorml.inference.settings import FEWEST_SIMULATIONS, LIKELIHOODS, Training
+from eorml.inference.training import train
+from eorml.learning.scaling import Scaling
 from eorml.prior import Prior
+
+JITTER = 1e-4  # Of the scaled entries. Exact repeats, such as zeros, would have infinite density.
 
 
 def fit_posterior(
@@ -25,6 +29,8 @@ def fit_posterior(
     *,
     seed: int,
     sky_seeds: Any = None,
+    derived: Mapping[str, Any] | None = None,
+    fiducial: Any = None,
     trained_for: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Posterior:
@@ -32,14 +38,62 @@ def fit_posterior(
 
     Args:
         theta: (simulations, parameters), in the order of `prior.names`.
-        x: (simulations, entries) summaries, in any units.
+        x: (simulations, entries) summaries in any units, or (simulations, x, y, slices) maps.
         sky_seeds: each row's initial-conditions seed. Give them whenever rows share a sky:
             validation then holds out whole seeds, and the posterior remembers what it has seen.
+        derived: a value for each simulation, by name, of quantities to infer along with θ.
+        fiducial: for method "classical", (simulations, entries) summaries at one θ, each of its
+            own sky. They fix the covariance.
         trained_for: JSON values that describe how x was made, to be stored with the posterior.
         settings: `method`, and the other fields of `Training`.
     """
-    training = Training(**settings)
     theta, x = as_tensor(theta, "theta").cpu(), as_tensor(x, "x").cpu()
+    if x.ndim in (4, 5):
+        settings, x = settings | {"map_shape": x.shape[1:]}, x.flatten(1)
+    training = Training(**settings)
+    _require_simulations(prior, theta, x)
+    seen = torch.arange(0) if sky_seeds is None else _column(sky_seeds, "sky_seeds", len(x)).long()
+    groups = _groups(seen, len(x), training)
+    quantities = _quantities(derived or {}, prior, len(x))
+    fiducial = _fiducial(fiducial, training, x.shape[1])
+    with seeding.seeded(seeding.derive(seed, 0, "fit")), warnings.catch_warnings(), _one_thread():
+        # sbi advises on its own z-scoring, which `Scaling` replaces.
+        warnings.filterwarnings("ignore", module="sbi")
+        held_out = _hold_out(groups, training.validation_fraction)
+        scaling, coordinates = Scaling.fit(x[~held_out], training.map_shape), Coordinates(prior)
+        if not scaling.varies.any():
+            raise InputError("every simulation has the same summary, so there is nothing to learn")
+        scaled, points = scaling(x), coordinates.of(theta).float()
+        unbounded = prior.to_unbounded(theta).float()
+        networks: Any = untrained(training, scaling, unbounded[~held_out], len(quantities))
+        data = scaled[:, used_entries(training, scaling)]
+        if training.method in LIKELIHOODS:
+            data = data + JITTER * torch.randn_like(data)
+        pair = (unbounded, data) if training.method == "npe" else (data, points)
+        runs = []
+        for network in networks[: training.ensemble]:
+            if fiducial is not None:
+                network.fix_covariance(fiducial, scaling, training)
+            runs.append(train(network, *pair, held_out, training))
+        if quantities:
+            scores = networks[-1].targets(torch.stack(quantities, 1))
+            train(networks[-1], scores, torch.cat([scaled, points], 1), held_out, training)
+        neighbourhood = Neighbourhood.fit(scaled, _hold_out(groups, 0.5))
+    history = {
+        "epochs": max(run["epochs"] for run in runs),
+        "validation_loss": sum(run["validation_loss"] for run in runs) / len(runs),
+        "converged": all(run["converged"] for run in runs),
+        "seed": int(seed),
+        "simulations": len(x),
+        "held_out": int(held_out.sum()),
+    }
+    parts = (networks, scaling, coordinates, neighbourhood, seen.unique())
+    return Posterior(
+        prior, training, tuple(derived or ()), *parts, history, dict(trained_for or {})
+    )
+
+
+def _require_simulations(prior: Prior, theta: Tensor, x: Tensor) -> None:
     if theta.ndim != 2 or x.ndim != 2 or len(theta) != len(x):
         raise InputError(
             f"theta has shape {tuple(theta.shape)} and x {tuple(x.shape)}; "
@@ -52,21 +106,47 @@ def fit_posterior(
             f"{outside} rows of theta lie outside the prior; its columns must be "
             f"{', '.join(prior.names)}, in that order"
         )
-    groups = torch.arange(len(x)) if sky_seeds is None else torch.as_tensor(sky_seeds).long().cpu()
-    if groups.shape != (len(x),):
-        raise InputError(f"sky_seeds has shape {tuple(groups.shape)}; give one for each row")
-    with seeding.seeded(seeding.derive(seed, 0, "fit")), warnings.catch_warnings(), _one_thread():
-        # sbi advises on its own z-scoring, which `Scaling` replaces.
-        warnings.filterwarnings("ignore", module="sbi")
-        held_out = _hold_out(groups, training.validation_fraction)
-        scaling = Scaling.fit(x[~held_out])
-        unbounded = prior.to_unbounded(theta).float()
-        network, history = npe.train(
-            training, unbounded, scaling(x), held_out, choose_device(training.device)
+
+
+def _column(values: Any, name: str, rows: int) -> Tensor:
+    column = torch.as_tensor(values).cpu()
+    if column.shape != (rows,):
+        raise InputError(f"{name} has shape {tuple(column.shape)}; give one value for each row")
+    return column
+
+
+def _groups(seen: Tensor, rows: int, training: Training) -> Tensor:
+    """Rows of one group are never split between training and validation."""
+    if training.mean != "realisation":
+        return seen if len(seen) else torch.arange(rows)
+    if len(seen.unique()) != 1:
+        raise InputError(
+            "mean = 'realisation' needs simulations of one sky, and their sky_seeds; make them "
+            "with simulate(..., one_sky=True)"
         )
-    history |= {"seed": int(seed), "simulations": len(x), "held_out": int(held_out.sum())}
-    seen = groups[:0] if sky_seeds is None else groups.unique()
-    return Posterior(prior, training, network, scaling, seen, history, dict(trained_for or {}))
+    return torch.arange(rows)
+
+
+def _quantities(derived: Mapping[str, Any], prior: Prior, rows: int) -> list[Tensor]:
+    if not isinstance(derived, Mapping):
+        raise InputError("give derived quantities by name, as a dict of arrays")
+    for name in derived.keys() & set(prior.names):
+        raise InputError(f"'{name}' is both a parameter and a derived quantity; rename one")
+    return [_column(as_tensor(one, name).double(), name, rows) for name, one in derived.items()]
+
+
+def _fiducial(fiducial: Any, training: Training, entries: int) -> Tensor | None:
+    if (fiducial is None) == (training.method == "classical"):
+        raise InputError(
+            "method 'classical', and no other, needs `fiducial`: the summaries of many skies at "
+            "one θ, such as those of simulate(..., role='fiducial', at=θ)"
+        )
+    if fiducial is None:
+        return None
+    fiducial = as_tensor(fiducial, "fiducial").cpu()
+    if fiducial.shape[1:] != (entries,):
+        raise InputError(f"fiducial has shape {tuple(fiducial.shape)}; give (skies, {entries})")
+    return fiducial
 
 
 @contextmanager

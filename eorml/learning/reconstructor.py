@@ -47,7 +47,7 @@ class Reconstructor:
 
     @classmethod
     def pretrained(cls, name: str, **settings: Any) -> Reconstructor:
-        """A network that ships with eorml: "noiseless"."""
+        """A network that ships with eorml: "noiseless" or "ska-aa4"."""
         shipped = sorted(path.stem for path in WEIGHTS.glob("*.h5"))
         if name not in shipped:
             raise unknown("pretrained network", name, shipped)
@@ -88,9 +88,14 @@ class Reconstructor:
 
     def __call__(self, cube: Cube) -> Cube:
         """The expected clean brightness. The result has neither the truth nor any filter."""
+        return self.reconstruct(cube)[0]
+
+    def reconstruct(self, cube: Cube) -> tuple[Cube, Tensor]:
+        """The expected clean brightness and `ionised_probability`, for the cost of one."""
         if isinstance(self.network, PaperUNet):
             raise InputError("the paper's network predicts no brightness; use ionised_probability")
-        return Cube.on(replace(cube.geometry, filters=()), self._predict(cube)[1])
+        logits, brightness = self._predict(cube)
+        return Cube.on(replace(cube.geometry, filters=()), brightness), logits.sigmoid()
 
     def require_unseen(self, sky_seeds: Any) -> None:
         seeds.require_unseen(sky_seeds, self.training_seeds, "the network's training")

@@ -3,14 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from eorml import files
 from eorml.campaign import store
 from eorml.campaign.campaign import RUN_FILE, Campaign
-from eorml.campaign.design import Design
+from eorml.campaign.design import Design, Role
 from eorml.campaign.run import require_same, sky_settings
 from eorml.errors import InputError, StorageError
 from eorml.identity import describe, fingerprint
@@ -24,13 +23,17 @@ class RunFolder:
     path: Path
     recipe: Recipe
 
-    def skies(self, role: str) -> Path:
-        if role != "mock":
-            return self.path / "skies" / role
-        return self.path / "skies" / f"mock-{fingerprint(self._mock())}"
+    def skies(self, role: Role) -> Path:
+        recipe, settings = self.recipe, self.recipe.campaigns()[role]
+        name: str = "realisation" if settings.get("one_sky") else role
+        if "at" in settings:
+            sky = recipe.mock_sky if role == "mock" else recipe.sky
+            name += "-" + fingerprint(describe([sky, settings["at"], recipe.prior, recipe.seed]))
+        return self.path / "skies" / name
 
-    def summaries(self, role: str) -> Path:
-        observation = [describe(self.recipe.steps), describe(self.recipe.summary)]
+    def summaries(self, role: Role) -> Path:
+        steps = self.recipe.mock_steps if role == "mock" else self.recipe.steps
+        observation = [describe(steps), describe(self.recipe.summary)]
         return self.path / "summaries" / fingerprint(observation) / self.skies(role).name
 
     def start(self) -> None:
@@ -39,12 +42,12 @@ class RunFolder:
         design = Design(recipe.prior, recipe.seed, recipe.campaign.per_seed, "training")
         settings = sky_settings(recipe.sky, design)
         # Each campaign checks this too, but only after the mock has been simulated.
-        if any(self.path.glob("**/training/*.h5")):
+        if any(any(self.path.glob(f"**/{name}/*.h5")) for name in ("training", "realisation")):
             with suppress(StorageError):
                 stored = files.read_json(self.path / RUN_FILE, "run")
                 require_same(self.path, stored["skies"], settings)
-        campaigns = {}
-        for role in ("training", "calibration"):
+        campaigns: dict[str, Path] = {}
+        for role in list(recipe.campaigns())[1:]:
             if recipe.campaign.keep_skies:
                 campaigns[role] = self.skies(role)
             campaigns[f"{role} summaries" if role in campaigns else role] = self.summaries(role)
@@ -52,12 +55,9 @@ class RunFolder:
             "campaigns": {name: str(at.relative_to(self.path)) for name, at in campaigns.items()},
             "skies": settings,
             "recipe": describe(recipe.tables),
+            "recipe_folder": str(recipe.folder),
         }
         files.write_json(self.path / RUN_FILE, "run", content)
-
-    def _mock(self) -> Any:
-        recipe = self.recipe
-        return describe([recipe.mock_sky, recipe.truth, recipe.prior, recipe.seed])
 
 
 def status(path: Path) -> list[str]:

@@ -17,13 +17,18 @@ KEYS = ("seed", "start", "domain", "skies", "network", "training")
 
 class Reconstruction(Record):
     weights: str
-    """Either "noiseless", or a file from `eorml train`."""
+    """One of "noiseless" and "ska-aa4", or a file from `eorml train`."""
     mirrors: Count = 4
     """Predictions are averaged over this many mirror images of the data, up to 8."""
 
     def load(self) -> Reconstructor:
         load = Reconstructor.load if Path(self.weights).suffix else Reconstructor.pretrained
         return load(self.weights, mirrors=self.mirrors)
+
+
+class Compression(Record):
+    weights: str
+    """A file from `Compressor.save`, which also holds the summary that it compresses."""
 
 
 def train_from_recipe(recipe: Path, out: Path, overrides: Sequence[str] = ()) -> Reconstructor:

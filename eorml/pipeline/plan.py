@@ -27,6 +27,7 @@ OBSERVING_COPIES = 12  # Of a cube, at the peak of the telescope, wedge and summ
 ROW_BYTES = 100  # Parameters, seeds and bookkeeping.
 PROBE_SECONDS = 5.0
 TYPICAL_EPOCHS = 160
+POSTERIOR_SECONDS = 0.015
 FINISHING_SECONDS = 6.0  # Loading sbi, and drawing the report.
 
 
@@ -98,7 +99,7 @@ def plan(recipe: Recipe, workers: int) -> Plan:
     """Predict a whole run, by timing a few of its simulations and a few epochs on this machine."""
     require_memory(recipe, 1)
     recipe.rehearse()
-    campaign, calibration = recipe.campaign, recipe.calibration
+    campaign = recipe.campaign
     child = Child()
     try:
         with TemporaryDirectory() as scratch:
@@ -108,7 +109,7 @@ def plan(recipe: Recipe, workers: int) -> Plan:
             measured = child.run(cloudpickle.dumps(_peak_bytes), None, 60)
     finally:
         child.stop()
-    work = shared * campaign.size + fresh * calibration.size
+    work = shared * campaign.size + fresh * (_simulations(recipe) - campaign.size)
     return Plan(
         workers,
         probe.start_s + fresh + work / min(workers, campaign.size // campaign.per_seed),
@@ -167,17 +168,26 @@ def _training_seconds(recipe: Recipe, entries: int) -> float:
     theta = recipe.prior.sample(rows, seed=0)
     x = seeds.normal((rows, entries), seeds.generator(0, "rehearsal"), torch.device("cpu"))
     for epochs in (1, 6):  # The first fit only warms up.
-        settings = recipe.inference.replace(max_epochs=epochs).model_dump()
+        settings = recipe.inference.replace(max_epochs=epochs, mean="learned").model_dump()
+        if recipe.inference.method == "classical":
+            settings["fiducial"] = torch.randn(entries + 10, entries)
         began = time.perf_counter()
         history = fit_posterior(recipe.prior, theta, x, seed=0, **settings).history
     each = (time.perf_counter() - began) / history["epochs"] * recipe.campaign.size / rows
-    return each * min(TYPICAL_EPOCHS, recipe.inference.max_epochs)
+    sampling = POSTERIOR_SECONDS * recipe.calibration.size * recipe.inference.ensemble
+    return each * min(TYPICAL_EPOCHS, recipe.inference.max_epochs) + sampling
+
+
+def _simulations(recipe: Recipe) -> int:
+    return sum(one["size"] for role, one in recipe.campaigns().items() if role != "mock")
 
 
 def _disk_bytes(recipe: Recipe, sky_bytes: float, entries: int) -> float:
-    count = recipe.campaign.size + recipe.calibration.size
+    count = _simulations(recipe)
+    cone = isinstance(recipe.sky, Simulator) and recipe.sky.redshift_range
+    slices = recipe.sky.geometry(recipe.truth).shape[2] if cone else 0
     kept = (count if recipe.campaign.keep_skies else 0) + 1
-    return kept * (sky_bytes + ROW_BYTES) + count * (4 * entries + ROW_BYTES) + 1.5e6
+    return kept * (sky_bytes + ROW_BYTES) + count * (4 * (entries + slices) + ROW_BYTES) + 1.5e6
 
 
 def _size(count: float) -> str:

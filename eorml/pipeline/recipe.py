@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
+import numpy as np
 import torch
-from pydantic import Field
 
 from eorml import seeds
-from eorml.campaign.run import CampaignSettings
+from eorml.campaign.campaign import bands_of
+from eorml.campaign.design import Role
 from eorml.cube import Cube
 from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
-from eorml.inference.settings import FEWEST_SIMULATIONS, Training
+from eorml.inference.settings import LIKELIHOODS, Training
 from eorml.instrument.foregrounds import Foregrounds
 from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
-from eorml.pipeline.network import Reconstruction
+from eorml.io.library import Library
+from eorml.learning.compressor import Compressor
+from eorml.pipeline.network import Compression, Reconstruction
+from eorml.pipeline.tables import (
+    CalibrationSet,
+    Fiducial,
+    FisherSet,
+    Mock,
+    NeutralFraction,
+    TrainingSet,
+)
 from eorml.pipeline.toml import overridden, read_tables, within
 from eorml.pipeline.user_code import UserFunction
 from eorml.prior import Prior
-from eorml.record import Count, Record
+from eorml.record import Record
 from eorml.sky.gaussian import GaussianSky
 from eorml.sky.simulator import Simulator
-from eorml.summaries.bispectrum import Bispectrum
 from eorml.summaries.combined import Concatenate, measure
+from eorml.summaries.kinds import KINDS
 from eorml.summaries.maps import Maps
-from eorml.summaries.morphology import BubbleSizes, MinkowskiFunctionals, Moments
-from eorml.summaries.power import CrossPower, PowerSpectrum1D, PowerSpectrum2D
-from eorml.summaries.wavelets import WaveletScattering
 
 SKIES: dict[str, type[Record]] = {
     "simulator": Simulator,
     "gaussian": GaussianSky,
+    "library": Library,
     "custom": UserFunction,
 }
 STEPS: dict[str, type[Record]] = {
@@ -44,46 +54,27 @@ STEPS: dict[str, type[Record]] = {
     "wedge": Wedge,
     "reconstructor": Reconstruction,
 }
-SUMMARIES: dict[str, type[Record]] = {
-    summary.kind: summary
-    for summary in (
-        *(PowerSpectrum1D, PowerSpectrum2D, CrossPower, Bispectrum),
-        *(MinkowskiFunctionals, BubbleSizes, Moments, WaveletScattering, Maps),
-    )
-} | {"custom": UserFunction}
+SUMMARIES: dict[str, type[Record]] = {**KINDS, "compressor": Compression, "custom": UserFunction}
 REQUIRED = ("prior", "sky", "campaign", "summary")
-TABLES = (*REQUIRED, *STEPS, "inference", "calibration", "mock")
-FILE_KEYS = ("template", "tables", "array", "sefd", "function", "weights")
-
-
-class TrainingSet(CampaignSettings):
-    size: Annotated[int, Field(ge=FEWEST_SIMULATIONS, le=seeds.MAX_INDEX)]
-    """The number of simulations."""
-    keep_skies: bool = True
-    """False stores only summaries, so another telescope or summary needs new simulations."""
-
-
-class CalibrationSet(Record):
-    size: Annotated[int, Field(ge=1, le=seeds.MAX_INDEX)] = 300
-    """Unseen skies, each with its own seed."""
-    samples: Annotated[int, Field(ge=20, le=10_000)] = 500
-    """From each one's posterior."""
-
-
-class Mock(Record):
-    parameters: dict[str, float] = Field(default_factory=dict)
-    """The truth; by default each prior's median."""
-    engine: Literal["21cmfast", "torch"] | None = None
-    """By default that of [sky]."""
-    samples: Annotated[Count, Field(ge=100, le=10_000_000)] = 20_000
-    """From its posterior."""
+TABLES = (
+    *REQUIRED,
+    *STEPS,
+    "inference",
+    "neutral_fraction",
+    "fiducial",
+    "calibration",
+    "mock",
+    "fisher",
+)
+FILE_KEYS = ("template", "tables", "array", "sefd", "function", "weights", "table")
+SMALLEST_MAP = 64  # Fewer cells than this are treated as any other entries.
 
 
 class Recipe:
     """Every setting of a run, validated. Files that it names are looked for in `folder`."""
 
     def __init__(self, tables: Mapping[str, Any], folder: Path = Path()) -> None:
-        self.tables, self._folder = deepcopy(dict(tables)), folder.resolve()
+        self.tables, self.folder = deepcopy(dict(tables)), folder.resolve()
         for name, table in tables.items():
             if name not in ("seed", *TABLES):
                 raise unknown(
@@ -111,13 +102,25 @@ class Recipe:
         self.campaign: TrainingSet = self._build("campaign", TrainingSet, tables["campaign"])
         if self.campaign.size < 2 * self.campaign.per_seed:
             raise InputError("[campaign] training needs two seeds or more; raise size")
-        self.inference: Training = self._build("inference", Training, tables.get("inference", {}))
+        self.inference = self._inference(tables.get("inference", {}))
+        self.neutral_fraction: NeutralFraction | None = None
+        if "neutral_fraction" in tables:
+            table = tables["neutral_fraction"]
+            self.neutral_fraction = self._build("neutral_fraction", NeutralFraction, table)
+        self.fiducial: Fiducial = self._build("fiducial", Fiducial, tables.get("fiducial", {}))
+        with within("fiducial"):
+            self.fiducial_point = self._point(self.fiducial.parameters)
+        self.fisher: FisherSet = self._build("fisher", FisherSet, tables.get("fisher", {}))
         self.calibration: CalibrationSet = self._build(
             "calibration", CalibrationSet, tables.get("calibration", {})
         )
         self.mock: Mock = self._build("mock", Mock, tables.get("mock", {}))
         with within("mock"):
-            self.truth, self.mock_sky = self._truth(), self._mock_sky()
+            self.truth, self.mock_sky = self._point(self.mock.parameters), self._mock_sky()
+        self.mock_steps = self.steps
+        if self.mock.foregrounds:
+            unmodelled = self._build("mock.foregrounds", Foregrounds, self.mock.foregrounds)
+            self.mock_steps = {"unmodelled foregrounds": unmodelled} | self.steps
 
     @classmethod
     def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -125,7 +128,7 @@ class Recipe:
         return cls(read_tables(path, overrides), Path(path).parent)
 
     def changed(self, overrides: Sequence[str]) -> Recipe:
-        return Recipe(overridden(self.tables, overrides), self._folder) if overrides else self
+        return Recipe(overridden(self.tables, overrides), self.folder) if overrides else self
 
     @property
     def model(self) -> ForwardModel:
@@ -135,13 +138,31 @@ class Recipe:
     def summary(self) -> Concatenate:
         return Concatenate(*self.summaries.values())
 
-    def rehearse(self) -> int | None:
-        """Observe and summarise noise on the skies' grid, to find bad bins before simulating.
+    def campaigns(self) -> dict[Role, dict[str, Any]]:
+        """The arguments of `simulate` that differ between the run's campaigns, quickest first."""
+        training = self.campaign.model_dump(exclude={"keep_skies"})
+        fresh = training | {"per_seed": 1}
+        campaigns: dict[Role, dict[str, Any]] = {
+            "mock": fresh | {"size": 1, "max_failed_fraction": 0, "at": self.truth},
+            "training": training | {"one_sky": self.inference.mean == "realisation"},
+            "calibration": fresh | {"size": self.calibration.size},
+        }
+        if self.inference.method == "classical":
+            campaigns["fiducial"] = fresh | {"size": self.fiducial.size, "at": self.fiducial_point}
+        if isinstance(self.sky, Library):
+            del campaigns["mock"]["at"]
+            campaigns["calibration"]["size"] = max(
+                1, min(self.calibration.size, self.sky.size("calibration"))
+            )
+        return campaigns
 
-        Returns the summary's length; None for a user's simulator, whose grid is not known.
+    def lengths(self) -> dict[str, int]:
+        """Each summary's, from observing noise on the skies' grid, which finds bad bins early.
+
+        It is empty for a user's simulator, whose grid is not known.
         """
         if not hasattr(self.sky, "geometry"):
-            return None
+            return {}
         draws = self.prior.sample(1000, seed=0)
         points = [self.truth]
         if "redshift" in self.prior.names:
@@ -167,7 +188,37 @@ class Recipe:
                             "which bins hold modes changes with the redshift; use wider bins, or a "
                             "wedge with a fixed angle_deg"
                         )
-        return sum(lengths.values())
+        return lengths
+
+    def rehearse(self) -> int:
+        """Refuse, before simulating, what inference would refuse later. Returns the entries."""
+        if not (lengths := self.lengths()):
+            return 0
+        geometry = self.sky.geometry(self.truth)
+        if self.neutral_fraction:
+            with within("neutral_fraction"):
+                if not isinstance(self.sky, Simulator):
+                    raise InputError("this sky has no neutral fraction; leave the table out")
+                if self.neutral_fraction.redshift_edges:
+                    bands_of(np.array([geometry.redshifts]), self.neutral_fraction.redshift_edges)
+        entries = sum(lengths.values())
+        with within("inference"):
+            self.inference.require_entries(entries)
+        if "fiducial" in self.campaigns():
+            with within("fiducial"):
+                self.inference.require_fiducial(self.fiducial.size, entries)
+        return entries
+
+    def _inference(self, table: dict[str, Any]) -> Training:
+        """The settings, with the shape of any maps for a convolutional network."""
+        settings = self._build("inference", Training, table)
+        for position, (name, summary) in enumerate(self.summaries.items()):
+            large = isinstance(summary, Maps) and math.prod(summary.shape) >= SMALLEST_MAP
+            if large and settings.method not in LIKELIHOODS and not settings.map_shape:
+                if position:
+                    raise InputError(f"[{name}] maps must be the first summary; move this table up")
+                return settings.replace(map_shape=(summary.sections, *summary.shape))
+        return settings
 
     def _summaries(self, table: dict[str, Any]) -> dict[str, Any]:
         several = all(isinstance(value, dict) for value in table.values())
@@ -176,7 +227,12 @@ class Recipe:
             if several
             else {"summary": table}
         )
-        return {name: self._of_kind(name, part, SUMMARIES) for name, part in named.items()}
+        built = {name: self._of_kind(name, part, SUMMARIES) for name, part in named.items()}
+        for name, summary in built.items():
+            if isinstance(summary, Compression):
+                with within(name):
+                    built[name] = Compressor.load(summary.weights)
+        return built
 
     def _of_kind(
         self, name: str, table: dict[str, Any], kinds: dict[str, type[Record]], default: str = ""
@@ -195,17 +251,17 @@ class Recipe:
             value = settings.get(key)
             if (
                 isinstance(value, str)
-                and (self._folder / (value.rpartition(":")[0] or value)).is_file()
+                and (self.folder / (value.rpartition(":")[0] or value)).is_file()
             ):
-                settings[key] = str(self._folder / value)
+                settings[key] = str(self.folder / value)
         with within(name):
             return record(**settings)
 
-    def _truth(self) -> dict[str, float]:
+    def _point(self, parameters: dict[str, float]) -> dict[str, float]:
         names = self.prior.names
-        for name in self.mock.parameters.keys() - set(names):
+        for name in parameters.keys() - set(names):
             raise InputError(f"parameters: {unknown('varied parameter', name, names)}")
-        truth = self.prior.medians | self.mock.parameters
+        truth = self.prior.medians | parameters
         for name, (low, high) in self.prior.bounds.items():
             if not low <= truth[name] <= high:
                 raise InputError(
@@ -215,6 +271,8 @@ class Recipe:
         return truth
 
     def _mock_sky(self) -> Any:
+        if isinstance(self.sky, Library) and self.mock.parameters:
+            raise InputError("a library's mock is one of its held-out cubes; leave out parameters")
         if self.mock.engine is None:
             return self.sky
         if not isinstance(self.sky, Simulator):

@@ -1,46 +1,176 @@
-"""The numbers that a run reports, and its samples in GetDist's format."""
+"""The last stage of a run: its numbers, its report, and its samples in GetDist's format."""
 
 import io
+import warnings
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from eorml import files
 from eorml.campaign.campaign import Campaign
+from eorml.campaign.design import Role
+from eorml.cube import Cube
+from eorml.diagnostics.assessment import assess
+from eorml.diagnostics.information import information_gain
+from eorml.diagnostics.predictive import predictive_check, replicates
 from eorml.diagnostics.sbc import Calibration
-from eorml.prior import Prior
+from eorml.errors import SamplingError
+from eorml.forward import ForwardModel
+from eorml.identity import describe
+from eorml.inference.posterior import Posterior
+from eorml.pipeline import folder as paths
+from eorml.pipeline.folder import RunFolder
+from eorml.pipeline.recipe import Recipe
+from eorml.report import page
 from eorml.report.labels import latex
+from eorml.summaries.base import Measurement
 
 LEVELS = {"low_95": 0.025, "low": 0.16, "median": 0.5, "high": 0.84, "high_95": 0.975}
 
 
-def constraints(
-    training: Campaign, samples: Tensor, truth: dict[str, float], calibration_samples: Tensor
-) -> dict[str, dict[str, Any]]:
-    """Each parameter's central intervals, beside those of the prior that inference used.
+@dataclass(frozen=True)
+class Observation:
+    measurement: Measurement
+    stages: dict[str, Cube]
+    """Its cube after each step, by title; none for a table."""
+    truth: Tensor | None = None
 
-    That prior is the distribution of the simulations that succeeded: training sees no others.
-    """
-    levels = list(LEVELS.values())
-    posterior, prior = (
-        np.quantile(v.numpy(), levels, axis=0).T for v in (samples, training.parameters)
+
+def conclude(
+    folder: RunFolder, posterior: Posterior, mock_skies: Campaign, data: dict[Role, Campaign]
+) -> dict[str, Any]:
+    """Test the posterior, infer the mock, and write the answers."""
+    recipe, mock, unseen = folder.recipe, data["mock"], data["calibration"]
+    posterior.require_unseen(mock.seeds)
+    scores = assess(
+        posterior,
+        unseen.parameters,
+        unseen.summaries,
+        seed=recipe.seed,
+        sky_seeds=unseen.seeds,
+        derived=recipe.neutral_fraction.of(unseen) if recipe.neutral_fraction else None,
+        samples=recipe.calibration.samples,
     )
-    typical = np.median(
-        np.ptp(np.quantile(calibration_samples.numpy(), levels[1::2], axis=1), axis=0), axis=0
+    content = {
+        "calibration": calibration_results(scores.calibration),
+        "scores": {
+            name: (score := getattr(scores, name)) and score._asdict()
+            for name in ("log_posterior", "information_gain", "log_likelihood")
+        },
+        "typical_widths": dict(zip(posterior.names, scores.widths.tolist(), strict=True)),
+        "mock": {"seed": int(mock.seeds[0]), "engine": getattr(recipe.mock_sky, "engine", None)},
+        "inference": posterior.settings.model_dump(mode="json", exclude={"device"}),
+        "training": posterior.history,
+        "simulations": {role: campaign_results(data[role]) for role in data if role != "mock"},
+        "recipe": describe(recipe.tables),
+        "settings": posterior.trained_for,
+    }
+    model = ForwardModel(recipe.mock_sky, *recipe.mock_steps.values())
+    cubes = model.stages(mock_skies[0], seed=int(mock.noise_seeds[0]))
+    stages = dict(
+        zip(("clean sky", *(f"+ {name}" for name in recipe.mock_steps)), cubes, strict=True)
+    )
+    # The stored values are a worker's, whose rounding does not depend on this process's threads.
+    measurement = replace(recipe.summary(cubes[-1]), values=mock.summaries[0])
+    observation = Observation(measurement, stages, _values(recipe, mock)[0])
+    return answer(folder.path, recipe, posterior, data, observation, content, scores.calibration)
+
+
+def answer(
+    out: Path,
+    recipe: Recipe,
+    posterior: Posterior,
+    data: dict[Role, Campaign],
+    observation: Observation,
+    known: dict[str, Any],
+    calibration: Calibration | None = None,
+) -> dict[str, Any]:
+    """Write one observation's posterior and checks, beside what is `known` of the run."""
+    observed, training = observation.measurement.values.cpu(), data["training"]
+    familiarity = familiarity_results(posterior, observed)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The results say it instead.
+            samples = posterior.sample(observed, recipe.mock.samples, seed=recipe.seed)
+    except SamplingError as error:
+        raise SamplingError(
+            familiarity["verdict"] if familiarity["unfamiliar"] else error
+        ) from None
+    # Simulations of one sky lack the scatter between skies, so they cannot stand for replicates.
+    pool = [data["calibration"], *[training] * (recipe.inference.mean != "realisation")]
+    theta, x = (
+        torch.cat([getattr(one, name) for one in pool]) for name in ("parameters", "summaries")
+    )
+    replicated = replicates(posterior, observed, theta, x, seed=recipe.seed)
+    fit, prior = predictive_check(observed, replicated), _values(recipe, training)
+    gain = information_gain(samples[:, : len(recipe.prior)], recipe.prior)
+    found = {
+        "observation": familiarity | {"information_gain": float(gain)},
+        "parameters": constraints(samples, prior, observation.truth, known["typical_widths"]),
+        "predictive": {
+            name: getattr(fit, name) for name in ("status", "verdict", "p_value", "replicates")
+        },
+    }
+    content = found | known | found
+    html = page.render(
+        content,
+        stages=observation.stages,
+        measurement=observation.measurement,
+        training=training,
+        prior=prior,
+        samples=samples,
+        replicated=replicated,
+        calibration=calibration,
+    )
+    write_getdist(out / paths.SAMPLES / "posterior", posterior, samples, observed)
+    files.write_text(out / paths.REPORT, html)
+    files.write_json(out / paths.RESULTS, "results", content)
+    return files.read_json(out / paths.RESULTS, "results")
+
+
+def _values(recipe: Recipe, campaign: Campaign) -> Tensor:
+    """Each simulation's parameters and derived quantities."""
+    derived = recipe.neutral_fraction.of(campaign) if recipe.neutral_fraction else {}
+    return torch.column_stack([campaign.parameters, *derived.values()])
+
+
+def familiarity_results(posterior: Posterior, observed: Tensor) -> dict[str, Any]:
+    found = posterior.familiarity(observed)
+    isolation, p_value = float(found.isolation), float(found.p_value)
+    verdict = f"The observation is like the simulations, {p_value:.1%} of which are as isolated."
+    if found.unfamiliar:
+        verdict = (
+            "The observation is unlike every simulation; look for residual foregrounds, other "
+            "units or bins, or too narrow a prior."
+        )
+    return {
+        "unfamiliar": bool(found.unfamiliar),
+        "verdict": verdict,
+        "isolation": isolation if np.isfinite(isolation) else None,
+        "p_value": p_value,
+    }
+
+
+def constraints(
+    samples: Tensor, prior: Tensor, truth: Tensor | None, typical_widths: dict[str, float]
+) -> dict[str, dict[str, Any]]:
+    """Each name's central intervals, beside those of the simulations that succeeded."""
+    after, before = (
+        np.quantile(v.numpy(), list(LEVELS.values()), axis=0).T for v in (samples, prior)
     )
     results = {}
-    for index, name in enumerate(training.names):
-        ours, theirs = (
-            dict(zip(LEVELS, v[index].tolist(), strict=True)) for v in (posterior, prior)
-        )
-        prior_width = theirs["high"] - theirs["low"]
+    for index, (name, typical) in enumerate(typical_widths.items()):
+        true = None if truth is None else float(truth[index])
+        ours, theirs = (dict(zip(LEVELS, v[index].tolist(), strict=True)) for v in (after, before))
+        prior_width = max(theirs["high"] - theirs["low"], 1e-12)
         results[name] = ours | {
-            "truth": truth[name],
-            "truth_within_95": ours["low_95"] <= truth[name] <= ours["high_95"],
+            "truth": true,
+            "truth_within_95": None if true is None else ours["low_95"] <= true <= ours["high_95"],
             "width_over_prior": (ours["high"] - ours["low"]) / prior_width,
-            "typical_width_over_prior": float(typical[index]) / prior_width,
+            "typical_width_over_prior": typical / prior_width,
             "prior": theirs,
         }
     return results
@@ -55,6 +185,9 @@ def calibration_results(calibration: Calibration) -> dict[str, Any]:
         "resolution": calibration.resolution,
         "tolerance": calibration.tolerance,
         "parameters": {one.name: vars(one) for one in calibration.parameters},
+        "joint": {
+            name: getattr(calibration.joint, name) for name in ("failed", "error", "p_value")
+        },
     }
 
 
@@ -68,13 +201,16 @@ def campaign_results(campaign: Campaign) -> dict[str, Any]:
     }
 
 
-def write_getdist(root: Path, prior: Prior, samples: Tensor, log_density: Tensor) -> None:
+def write_getdist(root: Path, posterior: Posterior, samples: Tensor, observed: Tensor) -> None:
     """Write `root`.txt, .paramnames and .ranges, which `getdist.loadMCSamples(root)` opens."""
+    prior, log_density = posterior.prior, posterior.log_prob(samples, observed)
     table, columns = io.StringIO(), [np.ones(len(samples)), -log_density.numpy(), samples.numpy()]
-    header = " ".join(["weight", "minuslogpost", *prior.names])
+    header = " ".join(["weight", "minuslogpost", *posterior.names])
     np.savetxt(table, np.column_stack(columns), fmt="%.9g", header=header)
     files.write_text(root.with_suffix(".txt"), table.getvalue())
-    names = "".join(f"{name} {latex(name)}\n" for name in prior.names)
+    names = "".join(
+        f"{name}{'*' * (name in posterior.derived)} {latex(name)}\n" for name in posterior.names
+    )
     files.write_text(root.with_suffix(".paramnames"), names)
     ranges = "".join(
         " ".join([name, *(repr(bound) if np.isfinite(bound) else "N" for bound in bounds)]) + "\n"

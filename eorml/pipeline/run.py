@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from eorml.inference.posterior import Posterior
 
 STAGES = ("simulate", "summarize", "train", "report")
-ROLES: tuple[Role, ...] = ("mock", "training", "calibration")
 
 
 def run(
@@ -64,19 +63,22 @@ def run(
     with files.claim(folder.path, RUN_FILE):
         folder.start()
         stage = partial(_campaign, folder, workers, progress)
-        kept = ROLES if recipe.campaign.keep_skies else ROLES[:1]
+        roles = list(recipe.campaigns())
+        kept = roles if recipe.campaign.keep_skies else roles[:1]
         skies = {role: stage(role, summarise=False) for role in kept}
         if until == "simulate" and recipe.campaign.keep_skies:
             return None
-        data = {role: stage(role, summarise=True, skies=skies.get(role)) for role in ROLES}
+        data = {role: stage(role, summarise=True, skies=skies.get(role)) for role in roles}
         if until in STAGES[:2]:
             return None
         workers.release()
-        posterior = _train(folder, data["training"], say)
+        posterior = _train(folder, data, say)
         if until == "train":
             return None
         say("Inferring the mock and calibrating")
-        return _report(folder, posterior, skies["mock"], data)
+        from eorml.pipeline.results import conclude
+
+        return conclude(folder, posterior, skies["mock"], data)
 
 
 def _campaign(
@@ -89,16 +91,13 @@ def _campaign(
     skies: Campaign | None = None,
 ) -> Campaign:
     recipe = folder.recipe
-    settings = recipe.campaign.model_dump(exclude={"keep_skies"})
-    if role == "calibration":
-        settings |= {"size": recipe.calibration.size, "per_seed": 1}
-    if role == "mock":
-        settings |= {"size": 1, "per_seed": 1, "max_failed_fraction": 0, "at": recipe.truth}
-    sky = recipe.mock_sky if role == "mock" else recipe.sky
+    sky, steps = (
+        (recipe.mock_sky, recipe.mock_steps) if role == "mock" else (recipe.sky, recipe.steps)
+    )
     try:
         return simulate(
             folder.summaries(role) if summarise else folder.skies(role),
-            ForwardModel(sky, *recipe.steps.values()),
+            ForwardModel(sky, *steps.values()),
             recipe.prior,
             seed=recipe.seed,
             summary=recipe.summary if summarise else None,
@@ -106,26 +105,30 @@ def _campaign(
             role=role,
             workers=workers,
             progress=progress,
-            **settings,
+            **recipe.campaigns()[role],
         )
     except SimulationError as error:
         raise SimulationError(f"[{role}] {error}") from None
 
 
-def _train(folder: RunFolder, training: Campaign, say: Callable[[str], None]) -> Posterior:
+def _train(folder: RunFolder, data: dict[Role, Campaign], say: Callable[[str], None]) -> Posterior:
     # sbi takes seconds to import, which runs that only simulate need not pay.
     from eorml.inference.fit import fit_posterior
     from eorml.inference.posterior import Posterior
 
     recipe, path = folder.recipe, folder.path / names.POSTERIOR
-    settings = recipe.inference.model_dump()
+    training, fiducial, settings = data["training"], data.get("fiducial"), recipe.inference
+    derived = recipe.neutral_fraction.of(training) if recipe.neutral_fraction else {}
     trained_for = training.settings | {"size": training.size}
+    trained_for["neutral_fraction"] = describe(recipe.neutral_fraction)
+    if fiducial is not None:
+        trained_for["fiducial"] = {"at": recipe.fiducial_point, "size": fiducial.size}
     with suppress(StorageError):
         stored = Posterior.load(path, recipe.prior)
-        if (
-            stored.trained_for,
-            stored.settings.model_dump() | {"device": recipe.inference.device},
-        ) == (trained_for, settings):
+        same = stored.settings.model_dump(exclude={"device"}) == settings.model_dump(
+            exclude={"device"}
+        )
+        if same and stored.trained_for == trained_for:
             return stored
     say(f"Training on {len(training)} simulations")
     fit_posterior(
@@ -134,46 +137,9 @@ def _train(folder: RunFolder, training: Campaign, say: Callable[[str], None]) ->
         training.summaries,
         seed=recipe.seed,
         sky_seeds=training.seeds,
+        derived=derived,
+        fiducial=None if fiducial is None else fiducial.summaries,
         trained_for=trained_for,
-        **settings,
+        **settings.model_dump(),
     ).save(path)
     return Posterior.load(path, recipe.prior)
-
-
-def _report(
-    folder: RunFolder, posterior: Posterior, mock_skies: Campaign, data: dict[Role, Campaign]
-) -> dict[str, Any]:
-    from eorml.diagnostics.sbc import sbc
-    from eorml.pipeline import results
-    from eorml.report import page
-
-    recipe, (mock, training, unseen) = folder.recipe, (data[role] for role in ROLES)
-    sample = partial(posterior.sample, seed=recipe.seed)
-    samples = sample(mock.summaries[0], recipe.mock.samples, sky_seeds=mock.seeds)
-    trials = sample(unseen.summaries, recipe.calibration.samples, sky_seeds=unseen.seeds)
-    calibration = sbc(unseen.parameters, trials, names=recipe.prior.names, seed=recipe.seed)
-    content = {
-        "parameters": results.constraints(training, samples, recipe.truth, trials),
-        "calibration": results.calibration_results(calibration),
-        "mock": {"seed": int(mock.seeds[0]), "engine": getattr(recipe.mock_sky, "engine", None)},
-        "training": posterior.history,
-        "simulations": {role: results.campaign_results(data[role]) for role in ROLES[1:]},
-        "recipe": describe(recipe.tables),
-        "settings": posterior.trained_for,
-    }
-    density = posterior.log_prob(samples, mock.summaries[0])
-    results.write_getdist(folder.path / names.SAMPLES / "posterior", recipe.prior, samples, density)
-    cubes = recipe.model.stages(mock_skies[0], seed=int(mock.noise_seeds[0]))
-    html = page.render(
-        content,
-        stages=dict(
-            zip(("clean sky", *(f"+ {name}" for name in recipe.steps)), cubes, strict=True)
-        ),
-        measurement=recipe.summary(cubes[-1]),
-        training=training,
-        samples=samples,
-        calibration=calibration,
-    )
-    files.write_text(folder.path / names.REPORT, html)
-    files.write_json(folder.path / names.RESULTS, "results", content)
-    return files.read_json(folder.path / names.RESULTS, "results")

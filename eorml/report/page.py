@@ -16,6 +16,7 @@ from eorml.campaign.campaign import Campaign
 from eorml.cube import Cube
 from eorml.diagnostics.sbc import Calibration
 from eorml.report import plots
+from eorml.report.posterior_plots import plot_calibration, plot_posteriors
 from eorml.report.summary_plots import plot_summary
 from eorml.summaries.base import Measurement
 
@@ -26,16 +27,25 @@ def render(
     stages: Mapping[str, Cube],
     measurement: Measurement,
     training: Campaign,
+    prior: Tensor,
     samples: Tensor,
-    calibration: Calibration,
+    replicated: Tensor,
+    calibration: Calibration | None,
 ) -> str:
-    """The page for a run's `results`, with the mock at each stage and its concatenated summary."""
-    band = np.quantile(training.summaries.numpy(), [0.05, 0.95], axis=0)
+    """The page for a run's `results`, with the mock at each stage and its concatenated summary.
+
+    `prior` holds the simulations' values of what `samples` holds, and `replicated` the summaries
+    of those that the posterior favours.
+    """
+    band = np.quantile(replicated.numpy(), [0.025, 0.975], axis=0)
     summaries = [
         _embedded(plot_summary(part, band[:, measurement.part.numpy() == index]))
         for index, part in enumerate(measurement.parts)
     ]
-    truth = [values["truth"] for values in results["parameters"].values()]
+    names = list(results["parameters"])
+    truth = (
+        [values["truth"] for values in results["parameters"].values()] if results["mock"] else None
+    )
     environment = Environment(
         loader=PackageLoader("eorml.report", "."), autoescape=True, undefined=StrictUndefined
     )
@@ -43,10 +53,10 @@ def render(
         results,
         recipe=json.dumps(results["recipe"], indent=2),
         versions=files.versions(),
-        slices=_embedded(plots.slices(stages)),
+        slices=_embedded(plots.slices(stages)) if stages else None,
         summaries=summaries,
-        corner=_embedded(plots.posterior(samples, truth, training)),
-        ranks=_embedded(plots.ranks(calibration)),
+        corner=_embedded(plot_posteriors(samples, names, truth=truth, prior=prior)),
+        ranks=_embedded(plot_calibration(calibration)) if calibration else None,
         failures=_embedded(plots.failures(training)) if training.failures else None,
     )
 

@@ -44,6 +44,7 @@ class Measurement:
 class Summary(Record):
     """A summary of a whole cube, or of each section of a light cone in turn."""
 
+    takes_batches: ClassVar[bool] = True
     kind: ClassVar[str]
     """Its name in a recipe."""
 
@@ -59,6 +60,10 @@ class Summary(Record):
         if sum(map(bool, (self.chunks, self.redshift_edges, self.frequency_edges_mhz))) > 1:
             raise InputError("give only one of chunks, redshift_edges and frequency_edges_mhz")
         return self
+
+    @property
+    def sections(self) -> int:
+        return self.chunks or len(self.redshift_edges or self.frequency_edges_mhz or (0, 1)) - 1
 
     def __call__(self, cube: Cube) -> Measurement:
         return self._over_sections(cube)

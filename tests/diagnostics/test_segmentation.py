@@ -28,3 +28,11 @@ def test_reliability_passes_true_chances_and_rejects_bold_ones(rng):
     truth = rng.random(100_000) < chance
     assert eo.reliability(chance, truth).error < 0.01
     assert eo.reliability(chance.round(), truth).error == pytest.approx(0.25, abs=0.01)
+
+
+def test_the_threshold_chosen_blind_is_as_good_as_one_chosen_with_the_truth(rng):
+    chance = rng.beta(1, 4, 100_000)
+    truth = rng.random(100_000) < chance
+    scores = [eo.segmentation(chance > cut, truth).mean_iou for cut in np.arange(1, 20) / 20]
+    blind = eo.segmentation(chance > eo.best_threshold(chance), truth).mean_iou
+    assert blind > max(max(scores) - 0.002, scores[9] + 0.02)

@@ -53,7 +53,8 @@ def test_it_recovers_an_analytic_posterior(posterior):
 
 
 def test_wild_data_still_give_samples_inside_the_prior(posterior):
-    samples = posterior.sample([[1e300, -1e30, 5.0], [0, 0, 0]], n=200, seed=0)
+    with pytest.warns(match="2 of 2 observations are unlike every simulation"):
+        samples = posterior.sample([[1e300, -1e30, 5.0], [0, 0, 0]], n=200, seed=0)
     assert PRIOR.contains(samples).all()
     assert posterior.log_prob([3.0, 0.0], [1.0, 0, 1]) == -np.inf
 

@@ -102,7 +102,36 @@ def test_every_step_and_summary_runs_from_a_recipe(tmp_path, pool):
         ROOT / "pipelines/summaries.toml", tmp_path, overrides=small, workers=pool, progress=False
     )
     assert len(results["settings"]["steps"]) == 3
-    assert (tmp_path / "report.html").read_text().count("A summary of the mock") == 10
+    assert (tmp_path / "report.html").read_text().count("A summary of the observation") == 10
+
+
+def test_the_classical_likelihood_of_one_realisation_runs_from_a_recipe(finished, tmp_path, pool):
+    folder = shutil.copytree(finished[0], tmp_path / "run")
+    classical = ("inference.method=classical", "inference.mean=realisation", "fiducial.size=30")
+    results = eo.run(SMOKE, folder, overrides=(*QUICK, *classical), workers=pool, progress=False)
+    counts = {role: (one["size"], one["seeds"]) for role, one in results["simulations"].items()}
+    assert counts == {"training": (200, 1), "calibration": (20, 20), "fiducial": (30, 30)}
+    assert results["scores"]["log_likelihood"]["error"] > 0
+
+
+def test_the_neutral_fraction_is_inferred_and_foregrounds_are_caught(tmp_path, pool):
+    tables = eo.Recipe.load(SMOKE, (*QUICK, "inference.method=gaussian")).tables
+    tables["sky"] = {"engine": "torch", "cells": 16, "box_mpc": 48, "redshift_range": [7.7, 8.1]}
+    tables["neutral_fraction"] = {"redshift_edges": [7.7, 7.9, 8.1]}
+    clean = eo.run(eo.Recipe(tables), tmp_path, workers=pool, progress=False)
+    mock = eo.Campaign.open(next(tmp_path.glob("skies/mock-*")))[0]
+    truth = mock.neutral_fraction[..., mock.redshifts < 7.9].mean()
+    assert clean["parameters"]["neutral_fraction_z7.7_7.9"]["truth"] == pytest.approx(truth.item())
+    assert len(clean["calibration"]["parameters"]) == 3
+    assert not clean["observation"]["unfamiliar"]
+    chain = getdist.loadMCSamples(str(tmp_path / "samples/posterior"), no_cache=True)
+    assert chain.paramNames.numDerived() == 2
+
+    tables["mock"]["foregrounds"] = {"rms_mk": 300, "leakage": 0.1}
+    dirty = eo.run(eo.Recipe(tables), tmp_path, workers=pool, progress=False)
+    assert dirty["observation"]["unfamiliar"]
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("unlike every simulation") < page.index("<details>") < page.index("Corner")
 
 
 @pytest.mark.parametrize(
@@ -134,6 +163,8 @@ def test_every_step_and_summary_runs_from_a_recipe(tmp_path, pool):
         ("mock.parameters.log10_f_esc10=0", r"\[mock\] .* outside its prior"),
         ("sky.cells=2000", "each worker needs about .* TB"),
         ("campaign.size=134217720", "more disk .*keep_skies = false"),
+        ("inference.covariance=diagonal", r"\[inference\] covariance is for the methods"),
+        ("neutral_fraction.redshift_edges=[7, 9]", r"\[neutral_fraction\] .* need light cones"),
         ("seed.x=1", "cannot apply"),
     ],
 )

@@ -1,33 +1,18 @@
-"""Neural posterior estimation, with sbi's estimators and training loop."""
+"""Training any conditional estimator with sbi's loop."""
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
-from sbi.inference import NPE
-from sbi.neural_nets import MDNConfig, ZukoNSFConfig
+from sbi.inference import NLE
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from eorml.arrays import choose_device
 from eorml.errors import InputError
 from eorml.inference.settings import Training
-
-
-def build(settings: Training, theta: Tensor, x: Tensor) -> nn.Module:
-    """An untrained q(θ | x), shaped after these examples."""
-    width = settings.hidden_features
-    embedding = nn.Sequential(
-        nn.Linear(x.shape[1], width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
-    )
-    shared = {"z_score_input": "none", "z_score_condition": "none", "embedding_net": embedding}
-    if settings.estimator == "mixture":
-        config = MDNConfig(hidden_features=width, num_components=settings.components, **shared)
-    else:
-        config = ZukoNSFConfig(hidden_features=width, **shared)
-    return config.build(batch_input=theta, batch_condition=x)
 
 
 class _Batches:
@@ -55,8 +40,8 @@ class _Silent:
         return lambda *values, **named: None
 
 
-class _Trainer(NPE):
-    """sbi's loop, with two changes.
+class _Trainer(NLE):
+    """sbi's loop for likelihoods, which assumes nothing of its two arrays, with two changes.
 
     It validates on whole seeds, where sbi's random rows would put one seed's skies on both sides.
     And it validates and keeps a running average of the weights, which a fixed learning rate would
@@ -92,7 +77,7 @@ class _Trainer(NPE):
         self.val_indices = self.held_out.nonzero().flatten()
         return (
             _Batches(data, self.train_indices, training_batch_size, shuffle=True),
-            _Batches(data, self.val_indices, 4096, shuffle=False),
+            _Batches(data, self.val_indices, 1024, shuffle=False),
         )
 
     def _report_convergence_at_end(self, *_: Any) -> None:  # type: ignore[override]
@@ -100,28 +85,30 @@ class _Trainer(NPE):
 
 
 def train(
-    settings: Training, theta: Tensor, x: Tensor, held_out: Tensor, device: torch.device
-) -> tuple[nn.Module, dict[str, Any]]:
-    """Train on unbounded θ and scaled x until the held-out loss stops falling."""
+    network: nn.Module, inputs: Tensor, conditions: Tensor, held_out: Tensor, settings: Training
+) -> dict[str, Any]:
+    """Lower `network.loss(inputs, conditions)` in place, until the held-out loss stops falling."""
     trainer = _Trainer(
-        density_estimator=partial(build, settings),
-        device=str(device),
+        density_estimator=lambda *_: network,  # type: ignore[arg-type]
+        device=str(choose_device(settings.device)),
         tracker=_Silent(),  # type: ignore[arg-type]
         show_progress_bars=False,
     )
     trainer.held_out = held_out
-    network = trainer.append_simulations(theta, x, data_device="cpu").train(
-        training_batch_size=settings.batch_size,
-        learning_rate=settings.learning_rate,
-        stop_after_epochs=settings.patience,
-        max_num_epochs=settings.max_epochs,
-    )
-    names = {
-        "epochs": "epochs_trained",
-        "validation_loss": "best_validation_loss",
-        "converged": "converged",
-    }
-    history = {ours: trainer.summary[theirs][-1] for ours, theirs in names.items()}
-    if not math.isfinite(history["validation_loss"]):
+    try:
+        trainer.append_simulations(conditions, inputs, data_device="cpu").train(
+            training_batch_size=settings.batch_size,
+            learning_rate=settings.learning_rate,
+            stop_after_epochs=settings.patience,
+            max_num_epochs=settings.max_epochs,
+        )
+        loss = trainer.summary["best_validation_loss"][-1]
+    except ValueError as error:
+        if "NaN/Inf" not in str(error):
+            raise
+        loss = math.nan
+    if not math.isfinite(loss):
         raise InputError("training diverged; lower learning_rate")
-    return network.eval(), history
+    network.eval()
+    epochs, converged = (trainer.summary[name][-1] for name in ("epochs_trained", "converged"))
+    return {"epochs": epochs, "validation_loss": loss, "converged": converged}

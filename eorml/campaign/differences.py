@@ -1,0 +1,91 @@
+"""Summaries at and around one θ: what Fisher matrices, MOPED and the IMNN are made from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eorml.arrays import as_tensor
+from eorml.campaign.observed import Observed
+from eorml.errors import InputError
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Some rows and columns of a table that may be on the disk, read when they are indexed."""
+
+    table: Tensor
+    rows: Tensor
+    columns: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.rows.shape, len(self.columns))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self.table[self.rows[key]][..., self.columns]
+
+
+@dataclass(frozen=True)
+class Differences:
+    """The arrays may be memory-mapped. Their last axis may also be the three axes of maps."""
+
+    fiducial: Any
+    """(skies, entries) at θ."""
+    plus: Any
+    """(parameters, pairs, entries) at θ + step in each parameter."""
+    minus: Any
+    """The same at θ − step, pair by pair on the same sky and noise."""
+    steps: Any
+    names: tuple[str, ...] | None = None
+    summary: Any = None
+    """What made the entries from a cube."""
+    sky_seeds: Any = field(default=(), repr=False)
+    observed: Observed | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("fiducial", "plus", "minus"):
+            if not hasattr(getattr(self, name), "shape"):
+                vars(self)[name] = np.asarray(getattr(self, name))
+        steps = vars(self)["steps"] = as_tensor(self.steps, "steps").double().cpu().flatten()
+        shapes = [tuple(one.shape) for one in (self.fiducial, self.plus, self.minus)]
+        wanted = (len(steps), *shapes[1][1:2], *shapes[0][1:])
+        if len(shapes[0]) < 2 or 0 in wanted or not shapes[1] == shapes[2] == wanted:
+            raise InputError(
+                f"fiducial, plus and minus have shapes {shapes}, with {len(steps)} steps; give "
+                "(skies, entries), twice (parameters, pairs, entries), and (parameters,)"
+            )
+        if (steps <= 0).any():
+            raise InputError("steps must be positive, with plus at θ + step and minus at θ − step")
+        vars(self)["names"] = tuple(self.names or (f"parameter {i}" for i in range(len(steps))))
+        if len(self.names or ()) != len(steps):
+            raise InputError(
+                f"{len(self.names or ())} names were given for {len(steps)} parameters"
+            )
+
+    def skies(self, rows: Any = slice(None)) -> Tensor:
+        """(skies, entries)"""
+        return as_tensor(self.fiducial[rows], "fiducial").flatten(1)
+
+    def pairs(self, rows: Any = slice(None)) -> Tensor:
+        """(2, parameters, pairs, entries): plus, and then minus."""
+        sides = [as_tensor(getattr(self, name)[:, rows], name) for name in ("plus", "minus")]
+        return torch.stack(sides).flatten(3)
+
+
+def slopes(pairs: Tensor, steps: Tensor) -> Tensor:
+    """(parameters, pairs, entries) central differences."""
+    return (pairs[0].double() - pairs[1].double()) / (2 * steps.to(pairs.device)[:, None, None])
+
+
+def whitener(fiducial: Tensor) -> Tensor:
+    """(entries, rank): a map to unit sample covariance, dropping what is constant or repeated."""
+    centred = fiducial.double() - fiducial.double().mean(0)
+    spread = centred.std(0).where((fiducial != fiducial[0]).any(0), torch.inf)
+    _, singular, directions = torch.linalg.svd(centred / spread, full_matrices=False)
+    kept = (
+        singular > 10 * torch.finfo(fiducial.dtype).eps * max(1, len(spread) ** 0.5) * singular[0]
+    )
+    return (directions[kept].T / singular[kept]) * (len(fiducial) - 1) ** 0.5 / spread[:, None]

@@ -1,0 +1,153 @@
+"""Fisher forecasts from a forward model: at one θ, or as a distribution over the prior."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eorml import seeds
+from eorml.campaign.stencil import Stencil, Summaries, simulate_differences
+from eorml.campaign.workers import Workers
+from eorml.cube import Cube
+from eorml.diagnostics.fisher import Fisher, estimate, fisher
+from eorml.errors import InputError, unknown
+from eorml.forward import ForwardModel, Sky
+from eorml.prior import Prior
+
+STEP_SIGMAS = 1 / 6
+
+
+def forecast(
+    folder: str | Path,
+    model: Sky | ForwardModel,
+    summary: Callable[[Cube], Any],
+    *,
+    steps: Mapping[str, float],
+    step_scales: Sequence[float] = (0.5, 2),
+    workers: int | Workers | None = None,
+    **settings: Any,
+) -> Fisher | None:
+    """The Fisher matrix at one θ; None on MPI ranks other than the first.
+
+    Args:
+        step_scales: multiples of the steps to try as well, for `by_step`.
+        settings: `at`, `skies`, `pairs` and `seed`, as for `simulate_differences`.
+    """
+    with nullcontext(workers) if isinstance(workers, Workers) else Workers(workers) as started:
+        if not started.is_root:
+            return None
+        run = partial(simulate_differences, folder, model, summary, workers=started, **settings)
+        found = fisher(run(steps=steps).of())
+        for scale in sorted({1, *step_scales}):
+            other = estimate(run(steps={name: scale * step for name, step in steps.items()}).of())
+            found.by_step[scale] = other.log_det, other.log_det_error
+    return found
+
+
+@dataclass(frozen=True)
+class Information:
+    """One summary's information at each point of a Fisher distribution."""
+
+    log_det: Tensor
+    """ln det F; minus infinity where a direction is unconstrained."""
+    log_det_error: Tensor
+    log_det_with_prior: Tensor
+    """ln det (F + the prior's precision), which is finite everywhere."""
+    gain: Tensor
+    """Half of what that exceeds the prior's by: the information in nats, were all Gaussian."""
+    variances: Tensor
+    """(points, parameters) marginal variances, with the prior."""
+    shifts: Tensor
+    """(terms, points): independent errors of `gain`, which the shared seeds correlate."""
+
+    @property
+    def unconstrained(self) -> int:
+        return int(self.log_det.isinf().sum())
+
+    @property
+    def median_gain(self) -> tuple[float, float]:
+        """With its error, from both the choice of points and the bank of seeds."""
+        median, of_points = _median(self.gain)
+        return median, float(np.hypot(of_points, float(self.shifts.mean(1).norm())))
+
+    def variance_ratio(self, other: "Information") -> tuple[float, float]:
+        """How many times smaller than the other's its variances are, and the error from the points.
+
+        It is the geometric mean over parameters, and the median over points.
+        """
+        return _median((other.variances / self.variances).log().mean(1).exp())
+
+
+def _median(values: Tensor) -> tuple[float, float]:
+    resampled = np.random.default_rng(0).choice(values.numpy(), (1000, len(values)))
+    return float(np.median(values.numpy())), float(np.median(resampled, axis=1).std())
+
+
+@dataclass(frozen=True)
+class FisherDistribution:
+    stencil: Stencil
+    prior_sigmas: Tensor
+
+    def of(self, *names: str, skies: int | None = None, pairs: int | None = None) -> Information:
+        """Of the named summaries together. Fewer `skies` or `pairs` show its convergence."""
+        points = range(len(self.stencil.points))
+        found = [estimate(self.stencil.of(*names, point=point), skies, pairs) for point in points]
+        totals = torch.stack([one.with_prior(self.prior_sigmas) for one in found])
+        shifts = [
+            (one.fluctuations * inverse).sum((1, 2)) / 2
+            for one, inverse in zip(found, totals.inverse(), strict=True)
+        ]
+        return Information(
+            torch.tensor([one.log_det for one in found]),
+            torch.tensor([one.log_det_error for one in found]),
+            totals.logdet(),
+            totals.logdet() / 2 + self.prior_sigmas.log().sum(),
+            totals.inverse().diagonal(0, 1, 2),
+            torch.nn.utils.rnn.pad_sequence(shifts),
+        )
+
+    def ranked(self, combinations: Sequence[Sequence[str]] = ()) -> dict[str, Information]:
+        """Each summary alone, and these combinations, the most informative first."""
+        groups = [*([name] for name in self.stencil.summaries), *combinations]
+        found = {" + ".join(group): self.of(*group) for group in groups}
+        return dict(sorted(found.items(), key=lambda item: -item[1].median_gain[0]))
+
+
+def fisher_distribution(
+    folder: str | Path,
+    model: Sky | ForwardModel,
+    summaries: Summaries,
+    prior: Prior,
+    *,
+    points: int,
+    seed: int,
+    steps: Mapping[str, float] | None = None,
+    **settings: Any,
+) -> FisherDistribution:
+    """Fisher matrices at points drawn from the prior (Prelogović & Mesinger 2024).
+
+    Args:
+        summaries: by name; each sky serves them all.
+        steps: by default a sixth of each prior's standard deviation.
+        settings: `skies`, `pairs` and `workers`, as for `simulate_differences`.
+    """
+    if points < 1:
+        raise InputError(f"points must be 1 or more, not {points}")
+    for name in (steps or {}).keys() - set(prior.names):
+        raise unknown("parameter", name, prior.names)
+    sigmas = prior.sample(100_000, seed=0).std(0)
+    usual = {
+        name: float(f"{STEP_SIGMAS * sigma:.2g}") for name, sigma in prior.named(sigmas).items()
+    }
+    at = prior.named(prior.sample(points, seed=seeds.derive(seed, 0, "fiducial parameters")))
+    steps = usual | dict(steps or {})
+    stencil = simulate_differences(
+        folder, model, summaries, at=at, steps=steps, seed=seed, **settings
+    )
+    return FisherDistribution(stencil, sigmas)

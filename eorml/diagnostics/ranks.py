@@ -1,0 +1,73 @@
+"""Where each truth ranks among its posterior's samples, for one parameter or for all at once."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eorml.arrays import as_tensor, slabs
+from eorml.errors import InputError
+from eorml.learning.scaling import Scaling
+
+FEWEST_SAMPLES = 20
+
+
+def paired(theta: Any, samples: Any) -> tuple[Tensor, Tensor]:
+    """Truths and samples as tensors, if their shapes agree."""
+    truth, draws = as_tensor(theta, "theta").detach(), as_tensor(samples, "samples").detach()
+    if truth.ndim != 2 or draws.ndim != 3 or draws.shape[::2] != truth.shape or not len(truth):
+        raise InputError(
+            f"theta has shape {tuple(truth.shape)} and samples {tuple(draws.shape)}; give "
+            "(observations, parameters) and (observations, samples, parameters)"
+        )
+    if (n := draws.shape[1]) < FEWEST_SAMPLES:
+        raise InputError(f"{n} samples a posterior are too few; give {FEWEST_SAMPLES} or more")
+    return truth.to(draws.device), draws
+
+
+def positions(truth: Tensor, draws: Tensor, rng: np.random.Generator) -> np.ndarray:
+    """Ranks along the second axis of `draws`, with ties broken, plus a uniform fraction.
+
+    Right posteriors make them exactly uniform from 0 to samples + 1, however few the samples.
+    """
+    below, tied = (
+        m.sum(1).cpu().numpy() for m in (draws < truth[:, None], draws == truth[:, None])
+    )
+    return below + rng.random(below.shape) * (tied + 1)
+
+
+def joint_positions(
+    truth: Tensor, draws: Tensor, references: Tensor, rng: np.random.Generator
+) -> np.ndarray:
+    """Ranks by distance from a reference point (TARP; Lemos et al. 2023)."""
+    spread = truth.std(0, correction=0)
+    scale = 1 / spread.where(spread > 0, 1)
+
+    def distances(part: slice) -> Tensor:
+        points = torch.cat([truth[part, None], draws[part]], 1)
+        return ((points - references[part, None]) * scale).square().sum(-1)
+
+    each = torch.cat([distances(p) for p in slabs(len(truth), draws[0].numel(), draws.device)])
+    return positions(each[:, 0], each[:, 1:], rng)
+
+
+def references_for(truth: Tensor, x: Any, rng: np.random.Generator) -> Tensor:
+    """For each observation, the truth of an earlier one: that with the nearest x, if x is given.
+
+    Being earlier keeps the ranks independent. Depending on x exposes a posterior that ignores it.
+    """
+    earlier = torch.from_numpy((rng.random(len(truth)) * np.arange(len(truth))).astype(int))
+    if x is not None:
+        x = as_tensor(x, "x")
+        if x.ndim < 2 or len(x) != len(truth):
+            raise InputError(f"x has shape {tuple(x.shape)}; give a row for each of theta's")
+        scaled = Scaling.fit(x.flatten(1))(x.flatten(1))
+        for rows in torch.arange(len(x))[1:].split(512):
+            start = max(0, int(rows[0]) - 4096)
+            others = torch.arange(start, int(rows[-1]))
+            apart = torch.cdist(scaled[rows], scaled[others])
+            earlier[rows] = start + apart.masked_fill_(others >= rows[:, None], torch.inf).argmin(1)
+    references = truth[earlier]
+    references[0] = 0
+    return references

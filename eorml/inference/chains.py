@@ -1,0 +1,50 @@
+"""Sampling one posterior with emcee, until its chains have converged."""
+
+import math
+
+import emcee
+import numpy as np
+import torch
+from torch import Tensor
+
+from eorml import seeds
+from eorml.errors import SamplingError
+from eorml.inference.coordinates import Coordinates
+from eorml.inference.likelihoods import Likelihood
+
+WALKERS = 128
+LENGTH = 50  # Autocorrelation times, below which emcee's estimate of them cannot be trusted.
+BURN_IN = 5
+SLOWEST = 400
+"""The longest autocorrelation time, in steps, that is waited for."""
+
+
+def sample(
+    likelihood: Likelihood, coordinates: Coordinates, prepared: Tensor, start: Tensor, n: int
+) -> Tensor:
+    """`n` points for one observation, two autocorrelation times apart along each walker."""
+
+    def log_posterior(positions: np.ndarray) -> np.ndarray:
+        points = torch.from_numpy(positions)
+        density = coordinates.log_prior(points)
+        inside = density.isfinite().nonzero()[:, 0]
+        density[inside] += likelihood.paired(prepared[None], 0 * inside, points[inside])
+        return density.numpy()
+
+    # Whole differences between walkers jump from one peak to another.
+    moves = [(emcee.moves.DEMove(), 0.85), (emcee.moves.DEMove(gamma0=1.0), 0.15)]
+    sampler = emcee.EnsembleSampler(*start.shape, log_posterior, moves=moves, vectorize=True)
+    sampler.random_state = np.random.RandomState(int(torch.randint(seeds.LIMIT, ()))).get_state()
+    state, needed = start.numpy(), 200
+    while sampler.iteration < needed:
+        steps = math.ceil(min(1.1 * needed - sampler.iteration, max(200, sampler.iteration)))
+        state = sampler.run_mcmc(state, steps, skip_initial_state_check=True)
+        time = sampler.get_autocorr_time(tol=0).max()
+        if not time < SLOWEST:
+            raise SamplingError(
+                f"emcee has not converged after {sampler.iteration} steps, with an "
+                f"autocorrelation time of {time:.0f}; use sampler='batched'"
+            )
+        gap = math.ceil(2 * time)
+        needed = max(LENGTH * time, BURN_IN * time + gap * math.ceil(n / len(start)))
+    return torch.from_numpy(sampler.get_chain()[::-gap].reshape(-1, start.shape[1])[:n].copy())

@@ -1,0 +1,63 @@
+"""Quantities that each simulation gives beside its summary, inferred along with θ."""
+
+import torch
+from torch import Tensor, nn
+
+from eorml.arrays import slabs
+from eorml.inference.likelihoods import GaussianMixture
+from eorml.inference.settings import Training
+from eorml.learning.encoder import embedding
+
+QUANTILES = 513
+
+
+class Derived(nn.Module):
+    """p(quantities | θ, x), which turns any method's samples of θ into joint samples.
+
+    It learns the quantities' ranks among the simulations, so samples stay within their range and
+    can pile up at a bound, as a neutral fraction does at 0.
+    """
+
+    quantiles: Tensor
+
+    def __init__(self, count: int, entries: int, parameters: int, settings: Training) -> None:
+        super().__init__()
+        width = settings.hidden_features
+        self.input_shape = torch.Size([count])
+        self.condition_shape = torch.Size([entries + parameters])
+        self.split = [entries, parameters]
+        self.embedding = nn.Sequential(
+            embedding(entries, width, settings.map_shape), nn.Linear(width, 2 * count)
+        )
+        self.mixture = GaussianMixture(count, 2 * count + parameters, width, 3, full=True)
+        self.register_buffer("quantiles", torch.zeros(QUANTILES, count, dtype=torch.float64))
+
+    def targets(self, values: Tensor) -> Tensor:
+        """Keep the distribution of these values, and return their ranks as normal scores."""
+        shuffle = torch.randperm(len(values))
+        ordered, order = values.double()[shuffle].sort(dim=0, stable=True)
+        levels = torch.linspace(0, 1, QUANTILES, dtype=torch.float64)
+        self.quantiles.copy_(_interpolated(ordered, levels[:, None].expand_as(self.quantiles)))
+        ranks = shuffle[order].argsort(0)
+        return torch.special.ndtri((ranks + 0.5) / len(values))
+
+    def loss(self, scores: Tensor, condition: Tensor) -> Tensor:
+        x, points = condition.split(self.split, -1)
+        return self.mixture.loss(scores, torch.cat([self.embedding(x), points], -1))
+
+    def sample(self, x: Tensor, points: Tensor) -> Tensor:
+        """(observations, n, quantities), from scaled x and its (observations, n, parameters)."""
+        embedded = torch.cat([self.embedding(some) for some in x.split(256)])
+        rows, n = points.flatten(0, 1).to(x), points.shape[1]
+        values = torch.empty(len(rows), *self.input_shape, dtype=torch.float64)
+        for part in slabs(len(rows), 32, x.device):
+            which = torch.arange(part.start, part.stop) // n
+            scores = self.mixture.sample(torch.cat([embedded[which], rows[part]], -1))
+            values[part] = _interpolated(self.quantiles, torch.special.ndtr(scores.double()))
+        return values.view(len(x), n, -1)
+
+
+def _interpolated(ordered: Tensor, levels: Tensor) -> Tensor:
+    position = levels * (len(ordered) - 1)
+    below = position.long().clamp(max=len(ordered) - 2)
+    return ordered.gather(0, below).lerp(ordered.gather(0, below + 1), position - below)

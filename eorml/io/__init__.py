@@ -1,0 +1,1 @@
+"""Reading users' cubes, spectra and simulations, and writing cubes."""

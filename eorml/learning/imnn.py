@@ -1,0 +1,145 @@
+"""Compression that keeps the Fisher information at one θ: linear, and by a neural network."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recomputed
+
+from eorml import seeds
+from eorml.campaign.differences import Differences, slopes, whitener
+from eorml.errors import InputError
+from eorml.identity import describe, fingerprint
+from eorml.learning import loop
+from eorml.learning.compressor import Architecture, Compressor, map_shape
+from eorml.learning.scaling import Scaling
+from eorml.learning.tables import VALIDATION_SHARE, Batch, Learner, Sampler, some
+
+SKIES_PER_PAIR = 8
+NUMBERS_AT_ONCE = 2**20
+REGULARISATION = 0.1
+
+
+def moped(data: Differences) -> Compressor:
+    """One number for each parameter: its best linear estimate's offset from the fiducial value.
+
+    This keeps all of a summary's Fisher information there (Heavens et al. 2000).
+    """
+    fiducial = data.skies().cpu()
+    if len(fiducial) < fiducial.shape[1] + 5:
+        raise InputError(
+            f"{len(fiducial)} fiducial skies are too few for {fiducial.shape[1]} entries"
+        )
+    whiten, scaling = whitener(fiducial), Scaling.linear(fiducial)
+    weights = (
+        torch.linalg.pinv(slopes(data.pairs().cpu(), data.steps).mean(1) @ whiten).T @ whiten.T
+    )
+    architecture = Architecture(entries=fiducial.shape[1], outputs=len(weights))
+    with seeds.seeded(0):
+        network = architecture.build()
+    scaled = weights * fiducial.double().std(0)
+    network.load_state_dict({"weight": scaled, "bias": torch.zeros(len(weights))})
+    return _compressor(network, architecture, scaling, data, {})
+
+
+def train_imnn(
+    data: Differences,
+    *,
+    seed: int,
+    adds_to: Differences | None = None,
+    width: int = 64,
+    checkpoint: str | Path | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Compressor:
+    """An information-maximising neural network (Charnock et al. 2018), one output a parameter.
+
+    Args:
+        data: vectors, or maps, which get a convolutional network. A fifth is held out.
+        adds_to: another summary of the same simulations. The network then learns only what
+            that one lacks (Makinen et al. 2024), and is meant to be used beside it.
+        settings: the fields of `Schedule`. `batch_size` skies, and a pair for every eight, give
+            each step's Fisher matrix; memory does not grow with it beyond holding their data.
+    """
+    settings = {"steps": 600, "validate_every": 50} | settings
+    schedule = loop.Schedule(**settings)
+    size, counts = len(data.steps), (data.fiducial.shape[0], data.plus.shape[1])
+    if counts[0] < 25 * (size + 1) or counts[1] < 15:
+        raise InputError(
+            f"an IMNN needs at least {25 * (size + 1)} skies and 15 pairs, not {counts}"
+        )
+    if adds_to and (adds_to.fiducial.shape[0], adds_to.plus.shape[1]) != counts:
+        raise InputError("adds_to must hold another summary of the same simulations")
+    sides = [np.split(np.arange(n), [round(n * (1 - VALIDATION_SHARE))]) for n in counts]
+    maps = map_shape(data.summary, data.fiducial.shape[1:])
+    example = data.skies(slice(min(len(sides[0][0]), 512)))
+    scaling, batch_size = Scaling.fit(example, maps), schedule.batch_size or _Maximiser.batch_size
+    given = adds_to and moped(adds_to)
+
+    def rows(source: Differences, skies: np.ndarray, pairs: np.ndarray) -> Tensor:
+        return torch.cat([source.pairs(pairs).flatten(0, 2), source.skies(skies)])
+
+    def read(rng: np.random.Generator, validation: bool) -> Batch:
+        skies = some(rng, sides[0][validation], batch_size)
+        pairs = some(rng, sides[1][validation], max(3, batch_size // SKIES_PER_PAIR))
+        x = scaling(rows(data, skies, pairs))
+        known = given.compress(rows(adds_to, skies, pairs)) if given and adds_to else x[:, :0]
+        is_pair = torch.arange(len(x)) < 2 * size * len(pairs)
+        return Batch(x, torch.column_stack([is_pair, known]))
+
+    architecture = Architecture(entries=example.shape[1], outputs=size, width=width, map_shape=maps)
+    with seeds.seeded(seeds.derive(seed, 0, "fit")):
+        learner = _Maximiser(architecture.build(), data.steps)
+    # Each row of the arrays has a seed of its own.
+    sampler = Sampler(read, seed, *(side.tolist() for side in sides[0]))
+    path = None if checkpoint is None else Path(checkpoint)
+    history = loop.train(learner, sampler, schedule, seed=seed, checkpoint=path, progress=progress)
+    return _compressor(learner.network.cpu(), architecture, scaling, data, asdict(history))
+
+
+def _compressor(
+    network: nn.Module,
+    architecture: Architecture,
+    scaling: Scaling,
+    data: Differences,
+    history: Any,
+) -> Compressor:
+    first = {"first_sky": fingerprint(describe(data.skies(slice(1)).double()))}
+    seen = torch.as_tensor(data.sky_seeds).long()
+    return Compressor(
+        network, architecture, scaling, data.summary, data.observed, seen, history | first
+    )
+
+
+class _Maximiser(Learner):
+    batch_size = 256
+
+    def __init__(self, network: nn.Module, steps: Tensor) -> None:
+        super().__init__(network)
+        self.steps = steps
+
+    def loss(self, batch: Batch) -> Tensor:
+        chunks = batch.x.split(NUMBERS_AT_ONCE // batch.x.shape[1] + 1)
+        if len(chunks) == 1:
+            learned = self.network(batch.x)
+        else:  # Activations are made again, a chunk at a time, for the gradient.
+            learned = torch.cat([recomputed(self.network, x, use_reentrant=False) for x in chunks])
+        is_pair, size = batch.known[:, 0] > 0, len(self.steps)
+        outputs = torch.cat([learned, batch.known[:, 1:]], 1).double()
+        covariance = outputs[~is_pair].T.cov().view(outputs.shape[1], -1)
+        covariance = covariance + (1e-9 * covariance.diagonal() + 1e-30).diag()
+        each = slopes(outputs[is_pair].view(2, size, -1, outputs.shape[1]), self.steps)
+        each = each @ torch.linalg.cholesky(covariance).inverse().T
+        mean, pairs = each.mean(1), each.shape[1]
+        scatter = (each - mean[:, None]).flatten(1)
+        plain, bias = mean @ mean.T, scatter @ scatter.T / (pairs * (pairs - 1))
+        plain = plain + 1e-3 * bias + 1e-30 * torch.eye(size, device=plain.device)
+        # To first order this is ln det (plain − bias), and it stays finite while that is not.
+        information = plain.logdet() - torch.linalg.solve(plain + bias, bias).trace()
+        if not self.training:
+            return -information
+        own = covariance[:size, :size]
+        return REGULARISATION * (own.trace() - own.logdet()) - information

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from support import white
+
+import eorml as eo
+
+H = 0.6766
+EDGES = np.array([0.2, 0.5, 0.9, 1.4])
+CONE = white((16, 16, 32), cone=True)
+MEASURED = eo.PowerSpectrum1D(k_edges=EDGES, chunks=2)(CONE)
+Z, K, DELTA2 = MEASURED.redshift.numpy(), MEASURED.k.numpy(), MEASURED.values.numpy()
+P = DELTA2 * 2 * np.pi**2 / K**3
+LOW, HIGH = np.tile(EDGES[:-1], 2), np.tile(EDGES[1:], 2)
+
+
+def saved(path, header, columns, mark=","):
+    rows = [mark.join(f"{value:.7g}" for value in row) for row in np.column_stack(columns)[::-1]]
+    text = "\n".join(["My spectrum of 2026", header, *rows[:2], "", *rows[2:]])
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("header", "columns", "mark", "options"),
+    [
+        ("z,k [1/Mpc],Delta2 [mK^2],Delta2_err", (Z, K, DELTA2, K), ",", {}),
+        ("# Z  K (h/Mpc)  P(k) [K^2 (Mpc/h)^3]", (Z, K / H, P * H**3 / 1e6), "  ", {}),
+        (
+            "freq;k_min;k_max;Δ²",
+            (1420.4 / (1 + Z), LOW, HIGH, DELTA2),
+            ";",
+            {"unit": "mK", "little_h": False},
+        ),
+        ("Redshift\tk_h_mpc\tpower_mk2_mpc3", (Z.round(2), (LOW + HIGH) / 2 / H, P), "\t", {}),
+        ('"z","k [h/Mpc]","P(k,z) [mK^2 Mpc^3]"', (Z, K / H, P), ",", {}),
+    ],
+)
+def test_any_units_and_layout_give_the_same_spectrum(tmp_path, header, columns, mark, options):
+    table = eo.read_power(saved(tmp_path / "power.txt", header, columns, mark), **options)
+    np.testing.assert_allclose(table.like(MEASURED), DELTA2, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("header", "columns", "message"),
+    [
+        ("z,k,Delta2 [mK^2]", (Z, K, DELTA2), "give `little_h`"),
+        ("z,k [1/Mpc],Delta2", (Z, K, DELTA2), "give `unit`"),
+        ("z,k [h/Mpc],Delta2 [mK^2]", (Z, K, DELTA2), r"has k = 0\.2.* edges are 0\.2, 0\.5"),
+        ("z,k [1/Mpc],Delta2 [mK^2]", (Z + 1, K, DELTA2), r"at z = 8\.0.* summary at z = 7\.0"),
+        ("z,k [1/Mpc],Delta2 [mK^2]", (Z[1:], K[1:], DELTA2[1:]), "fill 5 of the summary's 6 bins"),
+        ("k [1/Mpc],Delta2 [mK^2]", (K, DELTA2), "add a column z"),
+        ("", (K, DELTA2), "name them in a header"),
+    ],
+)
+def test_missing_units_and_other_bins_are_refused(tmp_path, header, columns, message):
+    with pytest.raises(eo.InputError, match=message):
+        eo.read_power(saved(tmp_path / "power.csv", header, columns)).like(MEASURED)
+
+
+def test_a_matrix_with_its_bins_apart_loses_the_wedge(tmp_path):
+    power = eo.PowerSpectrum2D(k_perp_edges=[0.1, 0.5, 0.9], k_par_edges=[0.1, 0.5, 0.9, 1.3])
+    measured = power(eo.Wedge(angle_deg=50)(white((16, 16, 16))))
+    matrix = np.full((3, 2), 1e9)
+    matrix[measured.k_par_bin, measured.k_perp_bin] = measured.values
+    for name, values in {
+        "p": matrix * H**3,
+        "perp": np.array([0.3, 0.7]) / H,
+        "par": np.array([0.3, 0.7, 1.1]) / H,
+    }.items():
+        np.savetxt(tmp_path / name, values)
+    units = {"quantity": "P", "unit": "mK", "little_h": True}
+    table = eo.read_power(tmp_path / "p", k_perp=tmp_path / "perp", k_par=tmp_path / "par", **units)
+    assert len(measured.values) < 6
+    np.testing.assert_allclose(table.like(measured), measured.values, rtol=1e-6)

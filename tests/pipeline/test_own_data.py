@@ -1,0 +1,75 @@
+"""From a folder of a user's cubes to the posterior of their observation."""
+
+import numpy as np
+import pytest
+from support import command
+
+import eorml as eo
+
+BARE = {"cell_mpc": 4.0, "redshifts": 8.0, "unit": "mK"}
+RECIPE = """
+prior = { Amplitude = [1, 3] }
+sky = { kind = "library", table = "cubes/index.csv", cell_mpc = 4, redshifts = 8, unit = "mK" }
+campaign = { size = 320 }
+wedge = { angle_deg = 30 }
+summary = { kind = "power-1d", k_edges = [0.1, 0.5, 0.8, 1.4] }
+inference = { method = "gaussian", covariance = "diagonal", batch_size = 32 }
+calibration = { samples = 50 }
+mock = { samples = 1000 }
+"""
+
+
+def sky(amplitude, seed):
+    return amplitude * np.random.default_rng(seed).standard_normal((8, 8, 8))
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, pool):
+    folder = tmp_path_factory.mktemp("own")
+    (folder / "cubes").mkdir()
+    lines = ["Runs of 2026", "File;AMPLITUDE;Seed"]
+    for index, amplitude in enumerate(np.linspace(1, 3, 400)):
+        np.save(folder / f"cubes/run {index}.npy", sky(amplitude, index % 200))
+        lines.append(f"run {index}.npy;{amplitude};{index % 200}")
+    (folder / "cubes/index.csv").write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
+    (folder / "recipe.toml").write_text(RECIPE)
+    eo.run(folder / "recipe.toml", folder / "run", workers=pool, progress=False)
+    return folder
+
+
+def test_a_library_is_split_by_seed(home):
+    training, unseen = (
+        eo.Campaign.open(home / "run/skies" / n) for n in ("training", "calibration")
+    )
+    assert (len(training), len(unseen), len(unseen.seeds.unique())) == (320, 39, 39)
+    assert not set(training.seeds.tolist()) & set(unseen.seeds.tolist())
+    expected = sky(float(training.parameters[7, 0]), int(training.seeds[7]))
+    np.testing.assert_allclose(training[7].brightness_mk, expected, rtol=1e-6)
+    with pytest.raises(eo.InputError, match="unlike its prior"):
+        eo.Library(home / "cubes/index.csv", **BARE).check(eo.Prior(amplitude=(0, 5)))
+
+
+def test_a_cube_and_its_table_give_one_posterior(home):
+    np.save(home / "mine.npy", sky(2.2, 999))
+    with pytest.raises(eo.InputError, match="say what these data have been through"):
+        eo.infer(home / "run", home / "mine.npy", **BARE)
+    found = eo.infer(home / "run", home / "mine.npy", state="measured", **BARE)["parameters"][
+        "Amplitude"
+    ]
+    assert found["low_95"] < 2.2 < found["high_95"] < found["low_95"] + 0.6
+    assert "mine.npy" in (home / "run/observations/mine.npy/report.html").read_text()
+
+    options = ("--cell-mpc", 4, "--redshift", 8, "--unit", "mK", "--wedge", 30, "--apply")
+    edges = ("--set", "k_edges=[0.1, 0.5, 0.8, 1.4]")
+    command("summarize", "mine.npy", *options, *edges, "--out", "power.csv", cwd=home)
+    done = command("infer", "run", "power.csv", cwd=home)
+    assert f"Amplitude = {found['median']:.4g}" in done.stdout, done.stderr
+
+    np.save(home / "kelvin.npy", sky(2.2, 999))
+    wrong = eo.infer(home / "run", home / "kelvin.npy", state="measured", **BARE | {"unit": "K"})
+    assert wrong["observation"]["unfamiliar"]
+    with pytest.raises(eo.InputError, match=r"had 8 × 8 × 8 cells of 4 Mpc .* cells of 3 Mpc"):
+        eo.infer(home / "run", home / "mine.npy", state="clean", **BARE | {"cell_mpc": 3})
+    other = eo.Wedge(angle_deg=40)(eo.read(home / "mine.npy", **BARE))
+    with pytest.raises(eo.InputError, match=r"angle_deg: stored 30\.0, now 40\.0"):
+        eo.infer(home / "run", other)
