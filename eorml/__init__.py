@@ -42,7 +42,7 @@ _HOMES = {
     "learning.imnn": "train_imnn moped",
     "learning.regression": "train_compressor",
     "diagnostics.fisher": "fisher Fisher",
-    "diagnostics.forecast": "forecast fisher_distribution",
+    "diagnostics.forecast": "forecast fisher_distribution FisherDistribution",
     "report.fisher_plots": "plot_ellipses plot_fisher_distribution",
     "diagnostics.segmentation": "segmentation reliability best_threshold",
     "inference.fit": "fit_posterior",

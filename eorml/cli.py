@@ -89,7 +89,7 @@ def run(
 
 
 def _show(results: dict[str, Any], out: Path) -> None:
-    if results["observation"]["unfamiliar"]:
+    if results["observation"]["unusual"]:
         print(results["observation"]["verdict"])
     for name, p in results["parameters"].items():
         truth = "" if p["truth"] is None else f"truth {p['truth']:.4g}; "

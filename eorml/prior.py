@@ -67,6 +67,20 @@ class Prior:
         slack = 2 * EDGE * theta.abs()
         return ((theta >= low - slack) & (theta <= high + slack)).all(-1)
 
+    def mismatch(self, theta: Any) -> str | None:
+        """How these rows are clearly not draws from the prior, if so. A hypercube passes."""
+        from scipy import stats
+
+        columns = zip(
+            self.names, self._checked(theta).T.numpy(), self.sample(10_000, seed=0).T, strict=True
+        )
+        for name, values, draws in columns:
+            test = stats.ks_2samp(values, draws.numpy(), method="asymp")
+            if test.statistic > 0.15 and test.pvalue < 1e-4:
+                span = f"{values.min():g} to {values.max():g}, with median {np.median(values):g}"
+                return f"{name} runs from {span}, unlike its prior"
+        return None
+
     def log_prob(self, theta: Any) -> Tensor:
         """The log density of each row of θ; minus infinity outside the support."""
         each = self._by_column(theta, lambda m, x: m.distribution.log_prob(m.inside(x)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from eorml.errors import InputError
 
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eEdD][-+]?\d+)?")
 COMMENT = re.compile(r"#(?!DIV/0!|N/A|VALUE!|REF!|NUM!|NAME\?|NULL!)")  # Not a spreadsheet's error.
 
 
@@ -59,9 +59,9 @@ class TextTable:
                         f"{self.path}, line {line}: '{cells[column]}' is not a number; "
                         "write numbers such as -1234.5"
                     )
-        return np.array([[float(cells[c]) for c in columns] for _, cells in picked]).reshape(
-            -1, len(columns)
-        )
+        return np.array(
+            [[float(cells[c].lower().replace("d", "e")) for c in columns] for _, cells in picked]
+        ).reshape(-1, len(columns))
 
     @cached_property
     def _items(self) -> list[tuple[int, list[str]]]:
@@ -86,9 +86,10 @@ def read_table(path: Path, *, narrow: bool = False, below: str | None = None) ->
     for line, content in enumerate(text.replace("−", "-").splitlines(), 1):
         data, comment, *_ = *COMMENT.split(content, 1), ""
         cells = _cells(data)
+        filled = sum(map(bool, cells))
         # Numbers with a decimal comma count as data here, so that they are refused by name.
         numeric = sum(bool(NUMBER.fullmatch(cell.replace(",", "."))) for cell in cells)
-        starts = numeric >= (1 if narrow and len(cells) == 1 else 2) and 2 * numeric >= len(cells)
+        starts = numeric >= (1 if narrow and filled == 1 else 2) and 2 * numeric >= filled
         if below:
             starts = any(below in words and len(words) > 1 for words in above[-1:]) and numeric > 0
         if cells and (rows or starts):
@@ -99,6 +100,11 @@ def read_table(path: Path, *, narrow: bool = False, below: str | None = None) ->
         raise InputError(f"{path} has no rows below a header with a column `{below}`; add one")
     if not rows:
         raise InputError(f"{path} has no rows of numbers; save it as a table of text")
+    # Spreadsheets pad a table with empty columns.
+    widest = max(map(len, rows.values()))
+    empty = {i for i in range(widest) if not any(any(cells[i : i + 1]) for cells in rows.values())}
+    rows = {line: _without(cells, empty) for line, cells in rows.items()}
+    above = [_without(words, empty) for words in above]
     first, width = next((line, len(cells)) for line, cells in rows.items())
     for line, cells in rows.items():
         if len(cells) != width:
@@ -106,7 +112,13 @@ def read_table(path: Path, *, narrow: bool = False, below: str | None = None) ->
                 f"{path}: line {line} has {len(cells)} values but line {first} has {width}; "
                 "mend it, or start it with # to leave it out"
             )
-    return TextTable(path, next((words for words in above[::-1] if len(words) == width), []), rows)
+    titled = (words for words in above[::-1] if len(words) >= width and not any(words[width:]))
+    header = next(
+        (words[:width] for words in titled if sum(map(bool, words)) >= max(1, width - 1)), []
+    )
+    if below and below not in header:
+        raise InputError(f"{path}: its header must name each of its {width} columns")
+    return TextTable(path, header, rows)
 
 
 def _cells(line: str) -> list[str]:
@@ -116,4 +128,10 @@ def _cells(line: str) -> list[str]:
     parts = (
         next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else words
     )
-    return [cell for part in parts if (cell := part.strip().strip('"').strip())]
+    cells = [part.strip().strip('"').strip() for part in parts]
+    # Several tabs may only line columns up.
+    return cells if any(cells) and separator != "\t" else list(filter(None, cells))
+
+
+def _without(cells: list[str], columns: set[int]) -> list[str]:
+    return [cell for index, cell in enumerate(cells) if index not in columns]

@@ -73,6 +73,10 @@ def assess(
         test: `significance` and `tolerance`, as for `sbc`.
     """
     theta, size = as_tensor(theta, "theta").double().cpu(), len(posterior.prior)
+    if theta.ndim != 2 or len(theta) != len(x):
+        raise InputError(
+            f"theta has shape {tuple(theta.shape)}; give a row for each of x's {len(x)}"
+        )
     if sky_seeds is not None:
         posterior.require_unseen(sky_seeds)
         if len(torch.as_tensor(sky_seeds).unique()) < len(theta):

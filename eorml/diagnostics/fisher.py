@@ -94,6 +94,10 @@ def fisher(
     data = fiducial
     if not isinstance(data, Differences):
         data = Differences(fiducial, plus, minus, steps, tuple(names or ()))
+    rows = data.skies()
+    rows = rows[(rows != rows.round()).sum(1) > 2]  # Counts and zeros may repeat by chance.
+    if len(rows) and len(rows.unique(dim=0)) < 0.9 * len(rows):
+        raise InputError("fiducial simulations repeat each other; give each a seed of its own")
     found = estimate(data, debias=debias)
     if found.unconstrained:
         raise InputError(found.unconstrained)

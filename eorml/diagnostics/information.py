@@ -41,14 +41,15 @@ def _gain(samples: Tensor, prior: Prior) -> Tensor:
     points, (n, size) = prior.to_unbounded(samples), samples.shape[1:]
     log_prior = (prior.log_prob(samples) + prior.log_jacobian(points)).mean(1)
     points = points - points.mean(1, keepdim=True)
-    factor, singular = torch.linalg.cholesky_ex(points.mT @ points / n)
-    if singular.any():
-        raise InputError("a posterior's samples do not vary in every parameter; draw more")
+    # The floors keep the gain finite for samples that rounding has made equal.
+    factor = torch.linalg.cholesky(points.mT @ points / n + 1e-14 * torch.eye(size))
     white = torch.linalg.solve_triangular(factor, points.mT, upper=False).mT.contiguous()
     apart = torch.cdist(white, white)
     # A sample is no neighbour of itself, nor are the repeats that a chain or resampling makes.
     radius = apart.masked_fill_(apart < 1e-6, torch.inf).topk(NEIGHBOUR, largest=False).values
     ball = size / 2 * math.log(math.pi) - math.lgamma(size / 2 + 1)
     counts = torch.tensor([n, NEIGHBOUR], dtype=torch.float64).digamma()
-    entropy = size * radius[..., -1].log().mean(1) + ball + counts[0] - counts[1]
+    entropy = (
+        size * radius[..., -1].nan_to_num(posinf=1e-6).log().mean(1) + ball + counts[0] - counts[1]
+    )
     return -entropy - factor.diagonal(0, -2, -1).log().sum(-1) - log_prior

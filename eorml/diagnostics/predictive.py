@@ -25,7 +25,7 @@ class PredictiveCheck:
     p_value: float
     """The share of replicates that lie as far from the rest as the observation does."""
     residuals: Tensor
-    """Of each scaled entry from the replicates' mean, in their standard deviations."""
+    """Of each entry from the replicates' mean, in their standard deviations."""
     replicates: int
 
     @property
@@ -46,7 +46,7 @@ class PredictiveCheck:
         return (
             f"The model {fits} the data: p = {self.p_value:.2g} against {self.replicates} "
             f"simulations from the posterior, and the worst entry is off by "
-            f"{float(self.residuals.abs().max()):.1f} standard deviations."
+            f"{float(self.residuals.abs().max()):.3g} standard deviations."
         )
 
 
@@ -68,9 +68,9 @@ def predictive_check(observed: Any, replicated: Any) -> PredictiveCheck:
     left, singular, _ = torch.linalg.svd(scaled, full_matrices=False)
     variances = (1 - shrinkage) * singular**2 / count + shrinkage
     distances = ((left * singular) ** 2 / variances).sum(1)
-    spread = scaled[1:].std(0, correction=0).clamp(min=1e-6)
+    spread = pooled[1:].std(0, correction=0).clamp(min=1e-300)
     p_value = float((distances >= distances[0] * (1 - 1e-9)).double().mean())
-    return PredictiveCheck(p_value, (scaled[0] - scaled[1:].mean(0)) / spread, count - 1)
+    return PredictiveCheck(p_value, (pooled[0] - pooled[1:].mean(0)) / spread, count - 1)
 
 
 def replicates(posterior: Posterior, observed: Any, theta: Any, x: Any, *, seed: int = 0) -> Tensor:

@@ -58,7 +58,7 @@ def references_for(truth: Tensor, x: Any, rng: np.random.Generator) -> Tensor:
     Being earlier keeps the ranks independent. Depending on x exposes a posterior that ignores it.
     """
     earlier = torch.from_numpy((rng.random(len(truth)) * np.arange(len(truth))).astype(int))
-    if x is not None:
+    if x is not None and len(truth) > 1:
         x = as_tensor(x, "x")
         if x.ndim < 2 or len(x) != len(truth):
             raise InputError(f"x has shape {tuple(x.shape)}; give a row for each of theta's")

@@ -19,25 +19,27 @@ class Classical(Quadratic):
     whitener: Tensor
     offset: Tensor
 
-    def __init__(self, scaling: Scaling, parameters: int, width: int) -> None:
-        entries = int(scaling.varies.sum())
+    def __init__(self, scaling: Scaling, used: Tensor, parameters: int, width: int) -> None:
+        entries = int(used.sum())
         super().__init__(entries, parameters)
         self.features = 2 * entries
         self.emulator = nn.Sequential(
             perceptron(parameters, width, width, width), nn.Linear(width, entries)
         )
         for name in ("centre", "width"):
-            self.register_buffer(name, getattr(scaling, name)[scaling.varies].clone())
+            self.register_buffer(name, getattr(scaling, name)[used].clone())
         self.register_buffer("origin", torch.zeros(entries))
         self.register_buffer("whitener", torch.eye(entries))
         self.register_buffer("offset", torch.zeros(1, 1))
         # Far from the fiducial, residuals reach thousands of σ, whose squares float32 would round.
         self.double()
 
-    def fix_covariance(self, fiducial: Tensor, scaling: Scaling, settings: Training) -> None:
+    def fix_covariance(
+        self, fiducial: Tensor, scaling: Scaling, used: Tensor, settings: Training
+    ) -> None:
         """From summaries at one θ, with the correction of Hartlap et al. (2007) to its inverse."""
-        softness = scaling.softness[scaling.varies]
-        x = fiducial.double()[:, scaling.varies] / softness
+        softness = scaling.softness[used]
+        x = fiducial.double()[:, used] / softness
         count, entries = x.shape
         inverted, full = settings.require_fiducial(count, entries), settings.covariance == "full"
         spread = x.std(0)

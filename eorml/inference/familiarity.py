@@ -28,6 +28,11 @@ class Familiarity:
         """Unlike every simulation, so that no posterior can be trusted."""
         return self.isolation > MARGIN
 
+    @property
+    def unusual(self) -> Tensor:
+        """As isolated as only one simulation in a hundred, or more so."""
+        return (self.p_value <= 0.01) | self.unfamiliar
+
 
 @dataclass(frozen=True)
 class Neighbourhood:

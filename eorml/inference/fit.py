@@ -13,12 +13,13 @@ from eorml.arrays import as_tensor
 from eorml.errors import InputError
 from eorml.inference.coordinates import Coordinates
 from eorml.inference.familiarity import Neighbourhood
-from eorml.inference.posterior import Posterior, untrained, used_entries
+from eorml.inference.posterior import Posterior, untrained
 from eorml.inference.settings import FEWEST_SIMULATIONS, LIKELIHOODS, Training
 from eorml.inference.training import train
 from eorml.learning.scaling import Scaling
 from eorml.prior import Prior
 
+PILED = 0.05
 JITTER = 1e-4  # Of the scaled entries. Exact repeats, such as zeros, would have infinite density.
 
 
@@ -52,6 +53,7 @@ def fit_posterior(
         settings, x = settings | {"map_shape": x.shape[1:]}, x.flatten(1)
     training = Training(**settings)
     _require_simulations(prior, theta, x)
+    _warn_of_pitfalls(prior, theta, x, training)
     seen = torch.arange(0) if sky_seeds is None else _column(sky_seeds, "sky_seeds", len(x)).long()
     groups = _groups(seen, len(x), training)
     quantities = _quantities(derived or {}, prior, len(x))
@@ -65,15 +67,16 @@ def fit_posterior(
             raise InputError("every simulation has the same summary, so there is nothing to learn")
         scaled, points = scaling(x), coordinates.of(theta).float()
         unbounded = prior.to_unbounded(theta).float()
-        networks: Any = untrained(training, scaling, unbounded[~held_out], len(quantities))
-        data = scaled[:, used_entries(training, scaling)]
+        used = _used(scaled, training)
+        networks: Any = untrained(training, scaling, used, unbounded[~held_out], len(quantities))
+        data = scaled[:, used]
         if training.method in LIKELIHOODS:
             data = data + JITTER * torch.randn_like(data)
         pair = (unbounded, data) if training.method == "npe" else (data, points)
         runs = []
         for network in networks[: training.ensemble]:
             if fiducial is not None:
-                network.fix_covariance(fiducial, scaling, training)
+                network.fix_covariance(fiducial, scaling, used, training)
             runs.append(train(network, *pair, held_out, training))
         if quantities:
             scores = networks[-1].targets(torch.stack(quantities, 1))
@@ -87,7 +90,7 @@ def fit_posterior(
         "simulations": len(x),
         "held_out": int(held_out.sum()),
     }
-    parts = (networks, scaling, coordinates, neighbourhood, seen.unique())
+    parts = (networks, scaling, used, coordinates, neighbourhood, seen.unique())
     return Posterior(
         prior, training, tuple(derived or ()), *parts, history, dict(trained_for or {})
     )
@@ -106,6 +109,33 @@ def _require_simulations(prior: Prior, theta: Tensor, x: Tensor) -> None:
             f"{outside} rows of theta lie outside the prior; its columns must be "
             f"{', '.join(prior.names)}, in that order"
         )
+
+
+def _warn_of_pitfalls(prior: Prior, theta: Tensor, x: Tensor, training: Training) -> None:
+    if mismatch := prior.mismatch(theta):
+        warnings.warn(f"{mismatch}, so the posterior is not that of this prior", stacklevel=3)
+    if training.method in LIKELIHOODS:
+        shares = (x == x.mode(0).values).double().mean(0)
+        if len(piled := ((shares > max(PILED, 5 / len(x))) & (shares < 1)).nonzero()):
+            warnings.warn(
+                f"entry {int(piled[0])} has one exact value in {float(shares[piled[0]]):.0%} of "
+                "the simulations, which a likelihood's density fits badly; use 'npe' or 'nre'",
+                stacklevel=3,
+            )
+
+
+def _used(scaled: Tensor, training: Training) -> Tensor:
+    """An entry that is constant, or that repeats earlier ones, has no density of its own."""
+    used = torch.ones(scaled.shape[1], dtype=torch.bool)
+    if training.method not in LIKELIHOODS:
+        return used
+    used = scaled.any(0)
+    training.require_entries(int(used.sum()))
+    if len(scaled) > 2 * used.sum():
+        centred = (scaled - scaled.mean(0))[:, used].double()
+        new = torch.linalg.qr(centred, mode="r").R.diagonal().abs() / centred.norm(dim=0)
+        used[used.clone()] = new > JITTER / 10
+    return used
 
 
 def _column(values: Any, name: str, rows: int) -> Tensor:

@@ -15,7 +15,7 @@ from eorml.learning.scaling import Scaling
 SPLINE_ENTRIES = 6  # Longer summaries get affine flows, which cost a tenth as much.
 
 
-def build(settings: Training, scaling: Scaling, unbounded: Tensor) -> Any:
+def build(settings: Training, scaling: Scaling, used: Tensor, unbounded: Tensor) -> Any:
     """A network for summaries with this scaling, and for θ like these unbounded examples."""
     width, parameters, entries = settings.hidden_features, unbounded.shape[1], len(scaling.width)
     if settings.method == "nre":
@@ -26,10 +26,9 @@ def build(settings: Training, scaling: Scaling, unbounded: Tensor) -> Any:
             return ZukoNSFConfig(**shared).build(unbounded, torch.randn(2, entries))
         config = MDNConfig(num_components=settings.components or 8, **shared)
         return config.build(unbounded, torch.randn(2, entries))
-    entries = int(scaling.varies.sum())
-    settings.require_entries(entries)
+    entries = int(used.sum())
     if settings.method == "classical":
-        return Classical(scaling, parameters, width)
+        return Classical(scaling, used, parameters, width)
     if settings.method == "flow-likelihood":
         shared = _shared(width, perceptron(parameters, width, max(width // 2, parameters)))
         kind = ZukoNSFConfig if entries <= SPLINE_ENTRIES else ZukoMAFConfig

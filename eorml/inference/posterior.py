@@ -41,6 +41,8 @@ class Posterior:
     networks: nn.ModuleList = field(repr=False)
     """The ensemble, and then the network of the derived quantities if there are any."""
     scaling: Scaling = field(repr=False)
+    used: Tensor = field(repr=False)
+    """Which entries the networks see."""
     coordinates: Coordinates = field(repr=False)
     neighbourhood: Neighbourhood = field(repr=False)
     training_seeds: Tensor = field(repr=False)
@@ -106,7 +108,7 @@ class Posterior:
 
     @torch.no_grad()
     def log_likelihood(self, x: Any, theta: Any) -> Tensor:
-        """ln p(x | θ) in the summary's own units, over the entries that varied in training."""
+        """ln p(x | θ) in the summary's own units, over the entries that are `used`."""
         if self.settings.method not in LIKELIHOODS:
             raise InputError(
                 f"method '{self.settings.method}' has no likelihood; use log_prob, or one of "
@@ -118,7 +120,7 @@ class Posterior:
             [one.log_likelihood(one.prepare(scaled), which, rows) for one in self._members()]
         )
         if self.settings.method != "classical":
-            density += self.scaling.log_jacobian(self._flat(x)).flatten()[which]
+            density += self.scaling.log_jacobian(self._flat(x), self.used).flatten()[which]
         return density.view(shape)
 
     def familiarity(self, x: Any) -> Familiarity:
@@ -136,6 +138,7 @@ class Posterior:
         groups = {
             "weights": self.networks.state_dict(),
             "scaling": vars(self.scaling),
+            "entries": {"used": self.used},
             "coordinates": {"centre": self.coordinates.centre, "width": self.coordinates.width},
             "neighbourhood": vars(self.neighbourhood),
             "seeds": {"training": self.training_seeds},
@@ -159,9 +162,9 @@ class Posterior:
                 f"{path} was trained with the prior {description['prior']}, not {prior}"
             )
         settings, scaling = Training(**description["settings"]), Scaling(**groups["scaling"])
-        derived = tuple(description["derived"])
+        derived, used = tuple(description["derived"]), groups["entries"]["used"]
         with seeds.seeded(0), warnings.catch_warnings(action="ignore"):
-            networks = untrained(settings, scaling, torch.randn(4, len(prior)), len(derived))
+            networks = untrained(settings, scaling, used, torch.randn(4, len(prior)), len(derived))
         networks.load_state_dict(groups["weights"])
         return cls(
             prior,
@@ -169,6 +172,7 @@ class Posterior:
             derived,
             networks.eval(),
             scaling,
+            used,
             Coordinates(prior, **groups["coordinates"]),
             Neighbourhood(**groups["neighbourhood"]),
             groups["seeds"]["training"],
@@ -180,8 +184,7 @@ class Posterior:
         networks: list[Any] = list(self.networks)[: self.settings.ensemble]
         if self.settings.method == "npe":
             return [Direct(network, self.prior) for network in networks]
-        used = used_entries(self.settings, self.scaling)
-        return [Sampled(network, self.coordinates, used) for network in networks]
+        return [Sampled(network, self.coordinates, self.used) for network in networks]
 
     def _sampler(self, name: str, observations: int) -> str:
         if name not in SAMPLERS:
@@ -192,7 +195,14 @@ class Posterior:
         return ("emcee" if alone else "batched") if name == "auto" else name
 
     def _warn_if_unfamiliar(self, x: Any) -> None:
-        flagged = self.familiarity(x).unfamiliar
+        found = self.familiarity(x)
+        flagged = found.unfamiliar
+        if flagged.numel() == 1 and found.unusual and not flagged:
+            warnings.warn(
+                f"the observation is more isolated than {1 - float(found.p_value):.2%} of the "
+                "simulations; check its fit with predictive_check",
+                stacklevel=3,
+            )
         count, total, chance = (
             int(flagged.sum()),
             flagged.numel(),
@@ -242,17 +252,12 @@ class Posterior:
 
 
 def untrained(
-    settings: Training, scaling: Scaling, unbounded: Tensor, derived: int
+    settings: Training, scaling: Scaling, used: Tensor, unbounded: Tensor, derived: int
 ) -> nn.ModuleList:
-    networks = [build(settings, scaling, unbounded) for _ in range(settings.ensemble)]
+    networks = [build(settings, scaling, used, unbounded) for _ in range(settings.ensemble)]
     if derived:
         networks.append(Derived(derived, len(scaling.width), unbounded.shape[1], settings))
     return nn.ModuleList(networks)
-
-
-def used_entries(settings: Training, scaling: Scaling) -> Tensor:
-    """A constant entry has no density, so likelihoods leave it out."""
-    return scaling.varies | (settings.method not in LIKELIHOODS)
 
 
 def _log_mean(densities: list[Tensor]) -> Tensor:

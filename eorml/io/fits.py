@@ -50,7 +50,7 @@ def read_fits(
         images, frequencies = _channels(data, world)
         to_mk = _millikelvin(unit, frequencies, image.header, beam_arcsec)
         pixel_rad, cosmology = (
-            np.radians(proj_plane_pixel_scales(world.celestial)),
+            np.radians(proj_plane_pixel_scales(_sky(world))),
             cosmology or planck(),
         )
         brightness, cell_mpc, z = regridded(
@@ -63,10 +63,15 @@ def _channels(data: np.ndarray, world: WCS) -> tuple[np.ndarray, np.ndarray]:
     """(channels, x, y) by falling frequency, with x towards the east; and MHz."""
     if not world.has_spectral or not world.spectral.wcs.ctype[0].startswith("FREQ"):
         raise InputError("it has no axis of frequency; set that axis's CTYPE to FREQ")
-    axes = [world.wcs.spec, *sorted([world.wcs.lng, world.wcs.lat])]
+    axes = [world.wcs.spec, world.wcs.lng, world.wcs.lat]
     images = np.moveaxis(data.T, axes, [0, 1, 2])
     if images[0, 0, 0].size > 1:
         raise InputError(f"it has {images[0, 0, 0].size} polarisations; save Stokes I alone")
+    for kind, value in zip(
+        world.wcs.ctype, world.wcs_pix2world([[0] * world.naxis], 0)[0], strict=True
+    ):
+        if kind == "STOKES" and value in (2, 3, 4, -3, -4, -7, -8):
+            raise InputError(f"its STOKES axis is at {value:g}, a polarised part; give Stokes I")
     images = images.squeeze(tuple(range(3, images.ndim)))
     frequencies = world.spectral.pixel_to_world_values(np.arange(len(images))) / 1e6
     if len(images) < 2 or not 10 < frequencies.min() < frequencies.max() < REST_FREQUENCY_MHZ:
@@ -75,8 +80,12 @@ def _channels(data: np.ndarray, world: WCS) -> tuple[np.ndarray, np.ndarray]:
             "give two or more below 1420 MHz, and set CUNIT if they are not in Hz"
         )
     falling = -1 if frequencies[1] > frequencies[0] else 1
-    east = -1 if world.celestial.pixel_scale_matrix[0, 0] < 0 else 1
-    return images[::falling, ::east], frequencies[::falling]
+    east, north = (-1 if step < 0 else 1 for step in _sky(world).pixel_scale_matrix.diagonal())
+    return images[::falling, ::east, ::north], frequencies[::falling]
+
+
+def _sky(world: WCS) -> WCS:
+    return world.sub(["longitude", "latitude"])
 
 
 def _millikelvin(
@@ -90,6 +99,8 @@ def _millikelvin(
     if beam_arcsec is None and not header.get("BMAJ", 0) * header.get("BMIN", 0):
         raise InputError("it is in Jy/beam without BMAJ and BMIN; give the FWHM as `beam_arcsec`")
     squared = (beam_arcsec / 3600) ** 2 if beam_arcsec else header["BMAJ"] * header["BMIN"]
+    if squared > 10**2:
+        raise InputError(f"its beam is {squared**0.5:g}° wide; BMAJ and BMIN must be in degrees")
     beam = np.pi / (4 * np.log(2)) * squared * units.deg**2
     equivalence = units.brightness_temperature(frequencies_mhz * units.MHz, beam)
     return (1 * units.Jy / units.beam).to_value(units.mK, equivalence)

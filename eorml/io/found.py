@@ -1,5 +1,6 @@
 """What a file holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,18 @@ class Found:
     """Descriptions of the steps that the data have been through."""
     in_mk: bool = False
     """Whether the reader has already brought the brightness from its unit to mK."""
+
+
+def labelled(brightness: np.ndarray, labels: Mapping[str, Any]) -> Found:
+    """An array, with any of our own names for its metadata that were saved beside it."""
+    unit, cell_mpc = (
+        np.asarray(labels[n]).item() if n in labels else None for n in ("unit", "cell_mpc")
+    )
+    unit = unit.decode() if isinstance(unit, bytes) else unit
+    if unit not in (None, "mK", "K"):
+        raise InputError(f"its unit is '{unit}'; convert it to mK or K")
+    redshifts = next((labels[name] for name in ("redshifts", "redshift") if name in labels), None)
+    return Found(brightness, unit, cell_mpc, redshifts)
 
 
 def require_room(shape: tuple[int, ...]) -> None:

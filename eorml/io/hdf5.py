@@ -8,7 +8,7 @@ import numpy as np
 
 from eorml import cosmology, files
 from eorml.errors import InputError
-from eorml.io.found import Found, chosen, require_room
+from eorml.io.found import Found, chosen, labelled, require_room
 
 BRIGHTNESS = (
     "brightness_mk",
@@ -36,7 +36,7 @@ def read_hdf5(path: Path, key: str | None) -> Found:
         name = chosen(key, known[:1] if known and not key else cubes)
         require_room(file[name].shape)
         if not known:
-            return Found(file[name][...])
+            return labelled(file[name][...], {**file.attrs, **file[name].attrs})
         neutral = next((file[one][...] for one in NEUTRAL if one in cubes), None)
         if known[0] != "brightness_mk":
             return _simulated(file, name, neutral)

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, PrivateAttr, model_validator
-from scipy import stats
 
 from eorml import seeds
 from eorml.cube import Cube
@@ -82,16 +81,11 @@ class Library(Metadata):
 
     def check(self, prior: Prior) -> None:
         """Refuse a prior that the table was not drawn from, as posteriors would assume it."""
-        theta, draws = self._columns(prior.names), prior.sample(10_000, seed=0).numpy()
+        theta = self._columns(prior.names)
         if outside := int((~prior.contains(theta)).sum()):
             raise InputError(f"{outside} rows of {self.table} lie outside the prior; widen it")
-        for name, ours, theirs in zip(prior.names, theta.T, draws.T, strict=True):
-            test = stats.ks_2samp(ours, theirs, method="asymp")
-            if test.statistic > 0.15 and test.pvalue < 1e-4:
-                raise InputError(
-                    f"{name} runs from {ours.min():g} to {ours.max():g} in {self.table}, with "
-                    f"median {np.median(ours):g}, unlike its prior; give the one it was drawn from"
-                )
+        if mismatch := prior.mismatch(theta):
+            raise InputError(f"{self.table}: {mismatch}; give the one that it was drawn from")
         examine(self._files[0], self)
 
     def describe(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from eorml.errors import InputError
-from eorml.io.found import Found, chosen, require_room, require_size
+from eorml.io.found import Found, chosen, labelled, require_room, require_size
 
 OLD_BOX = re.compile(r"_(\d+)_(\d+(?:\.\d+)?)Mpc")
 
@@ -20,7 +20,7 @@ def read_npy(path: Path) -> Found:
 def read_npz(path: Path, key: str | None) -> Found:
     with np.load(path) as file:
         names = [name for name in file if key or file[name].ndim == 3]
-        return Found(file[chosen(key, names)])
+        return labelled(file[chosen(key, names)], file)
 
 
 def read_cbin(path: Path) -> Found:

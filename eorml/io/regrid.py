@@ -32,10 +32,12 @@ def regridded(
     slices = int((distances[-1] - distances[0]) / cell_mpc + 1.01)
     if min(*across, slices) < 2:
         raise InputError(
-            f"cells of {cell_mpc:.3g} Mpc leave under two along an axis; the cube is too thin"
+            f"cells of {cell_mpc:.3g} Mpc leave under two along an axis; "
+            "check CDELT1, CDELT2 and CDELT3"
         )
     require_room((*across.tolist(), max(slices, len(images))))
     flat = torch.empty(len(images), *across.tolist())
+    zeros = np.zeros(len(images))
     for channel, distance in enumerate(distances):
         x, y = (
             _kernel((old - 1) / 2 + (np.arange(new) - (new - 1) / 2) * step, step, old)
@@ -49,7 +51,13 @@ def regridded(
                 f"the channel at {frequencies_mhz[channel]:.2f} MHz has {bad} NaN or infinite "
                 "pixels; mend them, or cut the band"
             )
-        flat[channel] = x @ image @ y.T
+        flat[channel], zeros[channel] = x @ image @ y.T, (image == 0).double().mean()
+    # In a simulation, a wholly ionised channel has neighbours that are mostly so.
+    if (np.abs(np.diff(zeros)) > 0.9).any():
+        raise InputError(
+            f"the channel at {frequencies_mhz[zeros.argmax()]:.2f} MHz is all zeros, as if "
+            "flagged; fill it, or cut the band"
+        )
     positions = np.interp(
         distances[0] + cell_mpc * np.arange(slices), distances, np.arange(len(images))
     )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import BeforeValidator
 from torch import Tensor
 
 from eorml.cosmology import HUBBLE, REST_FREQUENCY_MHZ
@@ -20,23 +22,35 @@ from eorml.textfiles import TextTable, read_table
 
 END = r"(?![a-z])"
 COLUMNS = {
-    "k_perp": r"k[ _]?(perp?|⊥)",
-    "k_par": r"k[ _]?(par|∥|los)",
-    "k": rf"k{END}(?![ _]?(per|par|los|⊥|∥))|k(mean|cent|mid|bin|min|max|lo|hi)",
+    "k_perp": r"k[ _]?(perp(endicular)?|per|⊥)",
+    "k_par": r"k[ _]?(par(allel|a)?|∥|los)",
+    "k": rf"k{END}(?![ _]?(per|par|los|⊥|∥))|k(?=mean|cent|mid|bin|min|max|lo|hi)",
     "redshift": rf"(z|redshift){END}",
     "frequency": rf"(freq|frequency|nu){END}",
-    "delta2": r"(delta|δ|del|d)[ _^*]*(2|²|sq)",
+    "delta2": r"(delta|δ|del|d)[ _^*]*(2|²|sq(uared)?)",
     "P": rf"(p|pk|ps|power){END}",
 }
 NOT_DATA = re.compile(r"err|sig|σ|std|var|noise|upper|lower|unc")
 EDGES = {"low": re.compile(r"min|lo(?!s)|left"), "high": re.compile(r"max|hi|right")}
+NAME_PARTS = re.compile(
+    r"\(k(, ?z)?\)|(?<![a-z])(21|min|max|low?|hi(gh)?|left|right|mean|cent(re|er)|mid|bin)(?![a-z])"
+)
+WAVENUMBERS = dict.fromkeys(("1/mpc", "/mpc", "mpc-1", "mpc", "invmpc", "permpc"), False)
+WAVENUMBERS |= dict.fromkeys(("h/mpc", "hmpc-1", "hmpc"), True)
+VOLUMES = {"mpc3": False} | dict.fromkeys(
+    ("mpc/h3", "mpc3/h3", "mpc3h-3", "h-3mpc3", "h-1mpc3"), True
+)
 BIN_SLACK, REDSHIFT_SLACK = 0.1, 0.05
+
+
+def _spelt(quantity: Any) -> str:
+    return "P" if str(quantity).lower() == "p" else str(quantity).lower()
 
 
 class Units(Record):
     """What a table's header may leave unsaid."""
 
-    quantity: Literal["P", "delta2"] | None = None
+    quantity: Annotated[Literal["P", "delta2"], BeforeValidator(_spelt)] | None = None
     """Either "P", or "delta2" for k³ P / 2π²."""
     unit: Literal["mK", "K"] | None = None
     """Of the brightness whose square the power holds."""
@@ -64,7 +78,7 @@ class Spectrum:
                 np.array(getattr(summary, f"{axis}_edges")),
                 measurement.bins[axis].numpy(),
             )
-            wanted.append(edges.searchsorted(means * (1 + 1e-9)) - 1)
+            wanted.append(edges.searchsorted(means * (1 + 1e-9), "right") - 1)
             table.append(_bin_numbers(axis, self.bins[axis], edges, means, wanted[-1]))
         rows = {key: row for row, key in enumerate(zip(*table, strict=True))}
         keys = list(zip(*wanted, strict=True))
@@ -110,9 +124,9 @@ def _bin_numbers(
     axis: str, given: np.ndarray, edges: np.ndarray, means: np.ndarray, owners: np.ndarray
 ) -> np.ndarray:
     """A centre may be a bin's middle, its geometric middle, or the mean k of its modes."""
-    number = (edges.searchsorted(given.reshape(len(given), -1).mean(1) * (1 + 1e-9)) - 1).clip(
-        0, len(edges) - 2
-    )
+    number = (
+        edges.searchsorted(given.reshape(len(given), -1).mean(1) * (1 + 1e-9), "right") - 1
+    ).clip(0, len(edges) - 2)
     low, high = edges[number], edges[number + 1]
     if given.ndim == 2:
         fits = (np.abs(given - np.column_stack([low, high])) <= 0.02 * (high - low)[:, None]).all(1)
@@ -150,25 +164,42 @@ def read_power(
     sources = {name: Path(file) for name, file in apart.items() if file is not None}
     table = read_table(Path(path), narrow=bool(sources))
     try:
-        titles, bins, values = _matrix(table, sources) if sources else _columns(table)
-        named = next((name for name in ("delta2", "P") if name in titles), None)
-        title, (_, axes) = titles.get(named or "", ""), _kind(bins)
+        written, bins, values = _matrix(table, sources) if sources else _columns(table)
+        named = next((name for name in ("delta2", "P") if name in written), None)
         dimensionless = _settled("quantity", named, given.quantity, "P or delta2") == "delta2"
-        kelvin = (
-            "mK" if "mk" in title else "K" if re.search(r"(?<![a-z])k[ _^*]*[2²]", title) else None
-        )
-        values = values * (1e6 if _settled("unit", kelvin, given.unit, "mK or K") == "K" else 1)
-        for axis in axes:
-            bins[axis] = bins[axis] * (h if _has_h(titles.get(axis, ""), given) else 1)
-        if not dimensionless and _has_h(title, given):
+        power = written.get(named or "", "")
+        square = next((start for start in ("mk2", "k2") if power.startswith(start)), "")
+        volume = _known(power.removeprefix(square), {} if dimensionless else VOLUMES, power)
+        if _settled("unit", {"mk2": "mK", "k2": "K"}.get(square), given.unit, "mK or K") == "K":
+            values = values * 1e6
+        for axis in _kind(bins)[1]:
+            if _has_h(_known(unit := written.get(axis, ""), WAVENUMBERS, unit), given):
+                bins[axis] = bins[axis] * h
+        if not dimensionless and _has_h(volume, given):
             values = values / h**3
+        _known(unit := written.get("frequency", ""), {"mhz": True}, unit)
     except InputError as error:
         raise InputError(f"{path}: {str(error).removeprefix(f'{path}, ')}") from None
     return Spectrum(values, dimensionless, bins)
 
 
-def _has_h(title: str, given: Units) -> bool:
-    stated = bool(re.search(r"(?<![a-z])h(?![a-z])|hmpc", title)) if "mpc" in title else None
+def _unit_of(title: str, name: str) -> str:
+    """What follows a column's name, without the punctuation that people differ in."""
+    rest = NAME_PARTS.sub("", re.sub(f"^(?:{COLUMNS[name]})", "", title))
+    plain = unicodedata.normalize("NFKC", rest).replace("−", "-").replace("cmpc", "mpc")
+    return re.sub(r"[][(){}$^*_\s]", "", plain)
+
+
+def _known(unit: str, units: dict[str, bool], whole: str) -> bool | None:
+    if unit and unit not in units:
+        raise InputError(
+            f"its unit '{whole}' is unknown; convert to 1/Mpc or h/Mpc, mK^2 or K^2, Mpc^3 or "
+            "(Mpc/h)^3, and MHz"
+        )
+    return units.get(unit)
+
+
+def _has_h(stated: bool | None, given: Units) -> bool:
     return _settled("little_h", stated, given.little_h, "whether lengths are in Mpc/h")
 
 
@@ -219,7 +250,7 @@ def _columns(table: TextTable) -> tuple[dict[str, str], dict[str, Any], np.ndarr
                 f"{' and '.join(repr(usable[i]) for i in matches)} could be one column; keep one"
             )
         if matches:
-            titles[name] = usable[matches[0]]
+            titles[name] = _unit_of(usable[matches[0]], name)
             columns[name] = (
                 table.numbers(matches) if len(matches) > 1 else table.numbers(matches)[:, 0]
             )

@@ -10,6 +10,7 @@ from torch.nn import functional
 from eorml.learning.layers import Convolution
 
 DEPTHS = 4  # Stretches of the line of sight whose features are kept apart.
+QUIET = 0.2  # Noisier features start this much weaker, or their jitter would hide the rest.
 
 
 def perceptron(*sizes: int) -> nn.Module:
@@ -31,6 +32,8 @@ class MapEncoder(nn.Module):
     The axes of `shape` are (sections, x, y, line of sight), and sections are optional.
     """
 
+    gains: Tensor
+
     def __init__(self, entries: int, width: int, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.shape = (math.prod(shape[:-3]), *shape[-3:])
@@ -39,6 +42,7 @@ class MapEncoder(nn.Module):
             Convolution(before, after, 3, 1 if before == 1 else 2)
             for before, after in pairwise(channels)
         )
+        self.register_buffer("gains", torch.tensor([1.0] + [QUIET] * DEPTHS), persistent=False)
         pooled = 2 * sum(channels[1:]) * (DEPTHS + 1) * self.shape[0]
         self.head = perceptron(pooled + entries - math.prod(shape), width, width)
 
@@ -46,14 +50,14 @@ class MapEncoder(nn.Module):
         leading, x = x.shape[:-1], x.reshape(-1, x.shape[-1])
         voxels = math.prod(self.shape)
         features, pooled = x[:, :voxels].reshape(-1, *self.shape[1:], 1), [x[:, voxels:]]
-        for level in self.levels:
+        for depth, level in enumerate(self.levels):
             response = level(features)
             features = functional.hardswish(response)
             mean, power = (
-                _by_depth(field.mean((1, 2)).mT).reshape(len(x), -1)
-                for field in (features, response.square())
+                _by_depth(field.mean((1, 2)).mT) for field in (features, response.square())
             )
-            pooled += [mean, (power + 1e-3).log() / 4]
+            power = (power + 1e-3).log() * QUIET**depth
+            pooled += [(part * self.gains).reshape(len(x), -1) for part in (QUIET * mean, power)]
         return self.head(torch.cat(pooled, 1)).view(*leading, -1)
 
 

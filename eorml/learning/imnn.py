@@ -1,5 +1,6 @@
 """Compression that keeps the Fisher information at one θ: linear, and by a neural network."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from eorml import seeds
@@ -21,12 +23,14 @@ from eorml.learning.tables import VALIDATION_SHARE, Batch, Learner, Sampler, som
 SKIES_PER_PAIR = 8
 NUMBERS_AT_ONCE = 2**20
 REGULARISATION = 0.1
+DECAY = 3.0
 
 
-def moped(data: Differences) -> Compressor:
+def moped(data: Differences, *, alone: bool = True) -> Compressor:
     """One number for each parameter: its best linear estimate's offset from the fiducial value.
 
-    This keeps all of a summary's Fisher information there (Heavens et al. 2000).
+    This keeps all of a summary's Fisher information there (Heavens et al. 2000). Unless
+    `alone` is false, the summary must constrain every parameter.
     """
     fiducial = data.skies().cpu()
     if len(fiducial) < fiducial.shape[1] + 5:
@@ -34,9 +38,13 @@ def moped(data: Differences) -> Compressor:
             f"{len(fiducial)} fiducial skies are too few for {fiducial.shape[1]} entries"
         )
     whiten, scaling = whitener(fiducial), Scaling.linear(fiducial)
-    weights = (
-        torch.linalg.pinv(slopes(data.pairs().cpu(), data.steps).mean(1) @ whiten).T @ whiten.T
-    )
+    responses = slopes(data.pairs().cpu(), data.steps).mean(1) @ whiten
+    if (
+        torch.linalg.matrix_rank(nn.functional.normalize(responses), rtol=1e-5) < len(responses)
+        and alone
+    ):
+        raise InputError("the summary does not constrain every direction; `fisher` names the one")
+    weights = torch.linalg.pinv(responses).T @ whiten.T
     architecture = Architecture(entries=fiducial.shape[1], outputs=len(weights))
     with seeds.seeded(0):
         network = architecture.build()
@@ -77,7 +85,7 @@ def train_imnn(
     maps = map_shape(data.summary, data.fiducial.shape[1:])
     example = data.skies(slice(min(len(sides[0][0]), 512)))
     scaling, batch_size = Scaling.fit(example, maps), schedule.batch_size or _Maximiser.batch_size
-    given = adds_to and moped(adds_to)
+    given = adds_to and moped(adds_to, alone=False)
 
     def rows(source: Differences, skies: np.ndarray, pairs: np.ndarray) -> Tensor:
         return torch.cat([source.pairs(pairs).flatten(0, 2), source.skies(skies)])
@@ -86,6 +94,8 @@ def train_imnn(
         skies = some(rng, sides[0][validation], batch_size)
         pairs = some(rng, sides[1][validation], max(3, batch_size // SKIES_PER_PAIR))
         x = scaling(rows(data, skies, pairs))
+        if maps and not validation:
+            _shift(x[:, : math.prod(maps)].unflatten(1, maps), rng)
         known = given.compress(rows(adds_to, skies, pairs)) if given and adds_to else x[:, :0]
         is_pair = torch.arange(len(x)) < 2 * size * len(pairs)
         return Batch(x, torch.column_stack([is_pair, known]))
@@ -98,6 +108,11 @@ def train_imnn(
     path = None if checkpoint is None else Path(checkpoint)
     history = loop.train(learner, sampler, schedule, seed=seed, checkpoint=path, progress=progress)
     return _compressor(learner.network.cpu(), architecture, scaling, data, asdict(history))
+
+
+def _shift(maps: Tensor, rng: np.random.Generator) -> None:
+    """Move all alike across the sky, in place. Strided layers then cannot learn single skies."""
+    maps.copy_(maps.roll(rng.integers(maps.shape[-3:-1]).tolist(), (-3, -2)))
 
 
 def _compressor(
@@ -116,10 +131,18 @@ def _compressor(
 
 class _Maximiser(Learner):
     batch_size = 256
+    learning_rate = 1e-2
 
     def __init__(self, network: nn.Module, steps: Tensor) -> None:
         super().__init__(network)
         self.steps = steps
+
+    def optimizers(self, learning_rate: float) -> list[Optimizer]:
+        """Decay restrains the dense layers, which are quick to fit the derivatives' noise."""
+        first = [p for name, p in self.named_parameters() if "levels.0" in name]
+        others = [p for name, p in self.named_parameters() if "levels.0" not in name]
+        groups = [{"params": first, "weight_decay": 0}, {"params": others, "weight_decay": DECAY}]
+        return [torch.optim.AdamW(groups, learning_rate, (0.9, 0.99), foreach=True)]
 
     def loss(self, batch: Batch) -> Tensor:
         chunks = batch.x.split(NUMBERS_AT_ONCE // batch.x.shape[1] + 1)

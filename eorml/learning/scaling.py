@@ -64,6 +64,6 @@ class Scaling:
         """Before standardising, so that it shows changes in constant entries too."""
         return (x.double().cpu() / self.softness).clamp(-1e150, 1e150).asinh() - self.centre
 
-    def log_jacobian(self, x: Tensor) -> Tensor:
-        """ln |d scaled / dx| for each row, over the entries that vary."""
-        return -(x.double().cpu().hypot(self.softness) * self.width)[..., self.varies].log().sum(-1)
+    def log_jacobian(self, x: Tensor, used: Tensor) -> Tensor:
+        """ln |d scaled / dx| for each row, over the entries that are used."""
+        return -(x.double().cpu().hypot(self.softness) * self.width)[..., used].log().sum(-1)

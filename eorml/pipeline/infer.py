@@ -63,8 +63,8 @@ def infer(
     else:
         stages, measurement = {}, _tabulated(folder, campaigns["mock"], Path(data), options)
     out = Path(out or folder.path / "observations" / name)
-    if out.resolve() == folder.path.resolve():
-        raise InputError("that would overwrite the run's own results; choose another `out`")
+    if (out / RUN_FILE).exists():
+        raise InputError("that would overwrite a run's own results; choose another `out`")
     with files.claim(out, paths.RESULTS):
         content = stored | {"mock": None, "data": {"name": name, "steps_applied": list(stages)[1:]}}
         return answer(out, recipe, posterior, campaigns, Observation(measurement, stages), content)

@@ -19,6 +19,7 @@ from eorml.campaign.design import Design
 from eorml.campaign.job import Job, Outcome, Task
 from eorml.campaign.process import Child
 from eorml.errors import InputError, SimulationError
+from eorml.io.library import Library
 from eorml.pipeline.recipe import Recipe
 from eorml.sky.simulator import Simulator
 
@@ -97,6 +98,8 @@ def require_disk(recipe: Recipe, folder: Path) -> None:
 
 def plan(recipe: Recipe, workers: int) -> Plan:
     """Predict a whole run, by timing a few of its simulations and a few epochs on this machine."""
+    if isinstance(recipe.sky, Library):
+        raise InputError("a library has no simulations to plan; run the recipe")
     require_memory(recipe, 1)
     recipe.rehearse()
     campaign = recipe.campaign

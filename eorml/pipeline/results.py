@@ -106,9 +106,11 @@ def answer(
     )
     replicated = replicates(posterior, observed, theta, x, seed=recipe.seed)
     fit, prior = predictive_check(observed, replicated), _values(recipe, training)
-    gain = information_gain(samples[:, : len(recipe.prior)], recipe.prior)
+    gain = None
+    if not familiarity["unfamiliar"]:
+        gain = float(information_gain(samples[:, : len(recipe.prior)], recipe.prior))
     found = {
-        "observation": familiarity | {"information_gain": float(gain)},
+        "observation": familiarity | {"information_gain": gain},
         "parameters": constraints(samples, prior, observation.truth, known["typical_widths"]),
         "predictive": {
             name: getattr(fit, name) for name in ("status", "verdict", "p_value", "replicates")
@@ -141,6 +143,11 @@ def familiarity_results(posterior: Posterior, observed: Tensor) -> dict[str, Any
     found = posterior.familiarity(observed)
     isolation, p_value = float(found.isolation), float(found.p_value)
     verdict = f"The observation is like the simulations, {p_value:.1%} of which are as isolated."
+    if found.unusual:
+        verdict = (
+            f"The observation is more isolated than {1 - p_value:.2%} of the simulations. That may "
+            "be chance, but faint residual foregrounds look the same, and can bias the posterior."
+        )
     if found.unfamiliar:
         verdict = (
             "The observation is unlike every simulation; look for residual foregrounds, other "
@@ -148,6 +155,7 @@ def familiarity_results(posterior: Posterior, observed: Tensor) -> dict[str, Any
         )
     return {
         "unfamiliar": bool(found.unfamiliar),
+        "unusual": bool(found.unusual),
         "verdict": verdict,
         "isolation": isolation if np.isfinite(isolation) else None,
         "p_value": p_value,

@@ -4,6 +4,7 @@ import csv
 import io
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from eorml import fourier
 from eorml.cube import Cube
 from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
+from eorml.identity import describe
 from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
 from eorml.io.cubes import Metadata, examine, require_writable, write
@@ -40,14 +42,15 @@ def load(
         steps.append(Telescope(array=array, hours=hours))
     if wedge is not None:
         steps.append(Wedge() if wedge == "horizon" else Wedge().replace(angle_deg=wedge))
-    cube, recorded = examine(
-        path, Metadata(**options), filters=steps if steps and not apply else None
-    )
+    cube, recorded = examine(path, Metadata(**options))
     if apply:
         return ForwardModel(lambda *_: cube, *steps).observe(cube, seed=0)
-    if steps and recorded and not examine(path, Metadata(**options))[0].filters:
-        raise InputError(f"{path} is a clean sky; add `apply` to observe it")
-    return cube
+    if not steps or describe(steps) == describe(cube.filters):
+        return cube
+    if recorded:
+        had = " and ".join(map(repr, cube.filters)) or "no filter"
+        raise InputError(f"{path} records that it has had {had}; add `apply`, or declare nothing")
+    return Cube.on(replace(cube.geometry, filters=tuple(steps)), cube.brightness_mk)
 
 
 def summarize(cube: Cube, kind: str, settings: Sequence[str]) -> Measurement:

@@ -47,7 +47,7 @@ def plot_posteriors(
             fig=figure,
             labels=[label(name) for name in names],
             range=list(zip(low, high + 1e-3 * (high == low), strict=True)),
-            bins=70 if len(sets) == 1 else 40,
+            bins=70 if len(sets) == 1 else 22,
             smooth=1.0,
             levels=(0.68, 0.95),
             color=colour,

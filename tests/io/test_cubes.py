@@ -169,6 +169,27 @@ def test_a_radio_image_lands_on_the_right_comoving_cells(unit, tmp_path):
     assert eo.read(tmp_path / "image.fits", cell_mpc=5).geometry.shape[0] == 25
 
 
+def test_a_radio_images_axes_may_be_swapped_but_not_its_polarisation(tmp_path):
+    radio_image(tmp_path / "image.fits", "K")
+    data, header = fits.getdata(tmp_path / "image.fits", header=True)
+    for card in ("CTYPE", "CDELT", "CRVAL"):
+        header[f"{card}1"], header[f"{card}2"] = header[f"{card}2"], header[f"{card}1"]
+    header["CDELT1"] *= -1
+    data = data.swapaxes(2, 3)[..., ::-1].copy()
+    fits.writeto(tmp_path / "swapped.fits", data, header)
+    first, second = (
+        eo.read(tmp_path / name).brightness_mk for name in ("image.fits", "swapped.fits")
+    )
+    torch.testing.assert_close(first, second)
+    data[0, 50] = 0
+    fits.writeto(tmp_path / "flagged.fits", data, header)
+    with pytest.raises(eo.InputError, match=r"155\.00 MHz is all zeros"):
+        eo.read(tmp_path / "flagged.fits")
+    fits.setval(tmp_path / "image.fits", "CRVAL4", value=4)
+    with pytest.raises(eo.InputError, match="give Stokes I"):
+        eo.read(tmp_path / "image.fits")
+
+
 def test_what_a_file_lacks_is_asked_for_and_bad_values_are_refused(tmp_path):
     sky = np.ones((4, 4, 4))
     np.savez(tmp_path / "two.npz", first=sky, second=sky * np.nan)

@@ -3,6 +3,7 @@ import pytest
 from support import white
 
 import eorml as eo
+from eorml.pipeline.single import as_csv
 
 H = 0.6766
 EDGES = np.array([0.2, 0.5, 0.9, 1.4])
@@ -23,6 +24,7 @@ def saved(path, header, columns, mark=","):
 @pytest.mark.parametrize(
     ("header", "columns", "mark", "options"),
     [
+        (",z,k [Mpc⁻¹],Δ²_21 [m K²]", (np.arange(6), Z, K, DELTA2), ",", {"quantity": "Delta2"}),
         ("z,k [1/Mpc],Delta2 [mK^2],Delta2_err", (Z, K, DELTA2, K), ",", {}),
         ("# Z  K (h/Mpc)  P(k) [K^2 (Mpc/h)^3]", (Z, K / H, P * H**3 / 1e6), "  ", {}),
         (
@@ -49,12 +51,26 @@ def test_any_units_and_layout_give_the_same_spectrum(tmp_path, header, columns, 
         ("z,k [1/Mpc],Delta2 [mK^2]", (Z + 1, K, DELTA2), r"at z = 8\.0.* summary at z = 7\.0"),
         ("z,k [1/Mpc],Delta2 [mK^2]", (Z[1:], K[1:], DELTA2[1:]), "fill 5 of the summary's 6 bins"),
         ("k [1/Mpc],Delta2 [mK^2]", (K, DELTA2), "add a column z"),
+        ("z,k [1/Mpc],Delta2 [µK^2]", (Z, K, DELTA2), "unit 'μk2' is unknown"),
+        ("z,k [1/Mpc],Delta2 [log10 mK^2]", (Z, K, DELTA2), "is unknown"),
+        ("z,k [Mpc/h],Delta2 [mK^2]", (Z, K, DELTA2), "is unknown"),
+        ("z,k [1/Mpc],P [mK^2 h^3 Mpc^-3]", (Z, K, P), "is unknown"),
+        ("freq [GHz],k [1/Mpc],Delta2 [mK^2]", (Z, K, DELTA2), "is unknown"),
         ("", (K, DELTA2), "name them in a header"),
     ],
 )
 def test_missing_units_and_other_bins_are_refused(tmp_path, header, columns, message):
     with pytest.raises(eo.InputError, match=message):
         eo.read_power(saved(tmp_path / "power.csv", header, columns)).like(MEASURED)
+
+
+def test_the_commands_table_of_cylindrical_power_reads_back(tmp_path):
+    measured = eo.PowerSpectrum2D(k_perp_edges=[0, 0.1, 0.5], k_par_edges=[0, 0.5, 1], chunks=2)(
+        CONE
+    )
+    (tmp_path / "power.csv").write_text(as_csv(measured))
+    table = eo.read_power(tmp_path / "power.csv")
+    np.testing.assert_allclose(table.like(measured), measured.values, rtol=1e-6)
 
 
 def test_a_matrix_with_its_bins_apart_loses_the_wedge(tmp_path):

@@ -41,12 +41,12 @@ def band_powers(edges):
 
 @pytest.fixture(scope="module")
 def unseen():
-    return differences(1, 10_000, 1000)
+    return differences(2, 10_000, 1000)
 
 
 def test_the_imnn_finds_nine_tenths_of_a_gaussian_fields_information(unseen):
-    training = differences(0, 20_000, 2500)
-    network = eo.train_imnn(training, seed=0, steps=300, progress=False)
+    training = differences(0, 20_000, 6000)
+    network = eo.train_imnn(training, seed=0, progress=False)
     found = eo.fisher(network.applied_to(unseen))
     shares = np.linalg.inv(gaussian_information(SKY)).diagonal() / found.errors.numpy() ** 2
     assert (shares > 0.9).all()

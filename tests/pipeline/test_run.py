@@ -105,6 +105,18 @@ def test_every_step_and_summary_runs_from_a_recipe(tmp_path, pool):
     assert (tmp_path / "report.html").read_text().count("A summary of the observation") == 10
 
 
+def test_the_cluster_recipe_runs_at_a_tiny_size(tmp_path, pool):
+    tiny = (
+        *("sky.cells=12", "sky.box_mpc=36", "summary.power.k_edges=[0.1, 0.6, 1.2]"),
+        "sky.fixed={DIM=24, R_BUBBLE_MAX=10, ZPRIME_STEP_FACTOR=1.2, N_STEP_TS=10}",
+        *("campaign.size=10", "calibration.size=1", "inference.max_epochs=3", "mock.samples=200"),
+    )
+    results = eo.run(ROOT / "pipelines/cluster.toml", tmp_path, overrides=tiny, workers=pool)
+    assert results["settings"]["sky"]["inputs"]["USE_TS_FLUCT"]
+    assert results["simulations"]["training"]["succeeded"] == 10
+    assert len(results["parameters"]) == 5 + 3
+
+
 def test_the_classical_likelihood_of_one_realisation_runs_from_a_recipe(finished, tmp_path, pool):
     folder = shutil.copytree(finished[0], tmp_path / "run")
     classical = ("inference.method=classical", "inference.mean=realisation", "fiducial.size=30")
