@@ -29,10 +29,12 @@ class BandedUNet(Network):
     """Takes periodic cubes of any shape."""
 
     batch_size = 4
-    learning_rate = 5e-3
+    learning_rate = 4e-3
     threshold = 0.5
+    sides: Tensor
+    """The fewest and most cells across a training box."""
 
-    def __init__(self, width: int = 32, stages: int = 3, levels: int = 2, blocks: int = 2) -> None:
+    def __init__(self, width: int = 48, stages: int = 3, levels: int = 2, blocks: int = 2) -> None:
         super().__init__()
         self.told = nn.Linear(CONDITIONS, width * stages)
         self.reads = nn.ModuleList(
@@ -41,6 +43,9 @@ class BandedUNet(Network):
         self.stages = nn.ModuleList(UNet(width, levels, blocks) for _ in range(stages))
         self.estimates = nn.ModuleList(nn.Linear(width, SHRINK) for _ in range(stages - 1))
         self.head = nn.Linear(width, 2 * FINER**2 * SHRINK)
+        # A telescope drops the modes with k⊥ = 0, which hold more of a smaller box's signal.
+        self.sized = nn.Parameter(torch.zeros(width * stages))
+        self.register_buffer("sides", torch.ones(2))
 
     def forward(self, observed: Observations) -> Prediction:
         return self._predict(observed)[0]
@@ -50,10 +55,12 @@ class BandedUNet(Network):
         grid = _coarse(shape)
         trust = _cropped(observed.trust, shape, grid)
         data = _low_modes(observed.brightness_mk / SCALE_MK, grid) * trust
-        views, biases = (
-            _views(grid[2], data.device),
-            self.told(observed.conditions).chunk(len(self.stages), -1),
+        side = (self.sides.new_tensor(shape[0] * shape[1]).sqrt()).clamp(*self.sides)
+        size = (side / self.sides.prod().sqrt()).log()
+        biases = (self.told(observed.conditions) + 2 * size * self.sized).chunk(
+            len(self.stages), -1
         )
+        views = _views(grid[2], data.device)
         features, unexplained = data.real.new_zeros(()), data
         estimates: list[Tensor] = []
         for stage, (read, unet, bias) in enumerate(
@@ -73,7 +80,9 @@ class BandedUNet(Network):
                 )
                 modes = torch.fft.rfftn(estimates[-1], dim=fourier.SPACE, norm="forward")
                 unexplained = data - modes * trust
-        fine = self.head(functional.silu(features.float())).unflatten(-1, (2, FINER, FINER, SHRINK))
+        fine = self.head(functional.hardswish(features.float())).unflatten(
+            -1, (2, FINER, FINER, SHRINK)
+        )
         fine = fine.permute(4, 0, 1, 5, 2, 6, 3, 7).reshape(
             2, len(data), FINER * grid[0], FINER * grid[1], -1
         )

@@ -55,7 +55,7 @@ class Gated(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         mixed = self.mix(features)
         gate, value = self.expand(functional.layer_norm(mixed, mixed.shape[-1:])).chunk(2, -1)
-        return features + self.reduce(functional.silu(gate) * value)
+        return features + self.reduce(functional.hardswish(gate) * value)
 
 
 class UNet(nn.Module):
@@ -65,7 +65,7 @@ class UNet(nn.Module):
         super().__init__()
         self.below = None
         if levels > 1:
-            wider = min(2 * width, 96)
+            wider = min(2 * width, 80)
             self.down, self.up = Convolution(width, wider, 2, 2), Convolution(wider, width, 1)
             self.below = UNet(wider, levels - 1, blocks)
         else:
@@ -73,7 +73,7 @@ class UNet(nn.Module):
         self.blocks = nn.Sequential(*(Gated(width) for _ in range(blocks)))
 
     def forward(self, features: Tensor) -> Tensor:
-        active = functional.silu(features)
+        active = functional.hardswish(features)
         if self.below is None:
             return self.blocks(features + self.overall(active.mean((1, 2, 3), keepdim=True)))
         coarse = self.up(self.below(self.down(active))).movedim(-1, 1)

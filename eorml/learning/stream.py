@@ -16,7 +16,7 @@ from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
 from eorml.learning.domain import Domain
 from eorml.learning.examples import Examples, Observations
-from eorml.record import Count, Range, Record
+from eorml.record import Count, Counts, Range, Record
 from eorml.sky.simulator import Simulator
 
 Transform = Callable[[Tensor, Tensor, np.random.Generator], tuple[Tensor, Tensor]]
@@ -31,8 +31,8 @@ VALIDATION_SEEDS = 8
 class Skies(Record):
     """The skies that a network learns from."""
 
-    cells: Count = 64
-    """Along each side of a training box."""
+    cells: Counts = (64,)
+    """Along each side of a training box. With a telescope, give several sizes."""
     per_seed: Count = 4
     """Redshifts and sources on each set of initial conditions."""
     examples_per_seed: Count = 128
@@ -82,8 +82,9 @@ class Stream:
         newest = self._newest(step * self.batch_size)
         oldest = max(0, newest - WINDOW)
         self._made = {index: made for index, made in self._made.items() if index >= oldest}
-        picked = []
-        for index in rng.integers(oldest, newest + 1, self.batch_size).tolist():
+        sizes, picked = len(self.skies.cells), []
+        alike = [i for i in range(oldest, newest + 1) if i % sizes == step % sizes]
+        for index in (alike[at] for at in rng.integers(len(alike), size=self.batch_size)):
             if index not in self._made:
                 self._made[index] = self._simulate(self.training_seeds[index], index)
             picked.append(self._made[index][rng.integers(self.skies.per_seed)])
@@ -92,23 +93,25 @@ class Stream:
     def validation(self) -> Iterator[Examples]:
         if not self._validation:
             rng = seeds.generator(self.seed, "validation")
-            made = (self._simulate(seed, 4 * i) for i, seed in enumerate(self.validation_seeds))
+            stride = 4 + (len(self.skies.cells) % 2 == 0)  # It visits every cell and box size.
+            made = (
+                self._simulate(seed, stride * i) for i, seed in enumerate(self.validation_seeds)
+            )
             self._validation = [self._examples(skies, rng) for skies in made]
         return iter(self._validation)
 
     def _newest(self, examples: int) -> int:
-        return 3 + examples // self.skies.examples_per_seed
+        return max(3, len(self.skies.cells) - 1) + examples // self.skies.examples_per_seed
 
     def _simulate(self, seed: int, index: int) -> list[_Sky]:
         rng, skies = seeds.generator(seed, "sources"), self.skies
         cell_mpc = float(
             np.linspace(*self.domain.cell_mpc, CELL_SIZES)[-1 - index // 4 % CELL_SIZES]
         )
-        box_mpc, dvdr = skies.cells * cell_mpc, bool(rng.random() < 0.3)
+        cells = skies.cells[index % len(skies.cells)]
+        box_mpc, dvdr = cells * cell_mpc, bool(rng.random() < 0.3)
         fixed: dict[str, Any] = {"R_BUBBLE_MAX": min(15.0, box_mpc / 3)}
-        simulator = Simulator(
-            engine="torch", cells=skies.cells, box_mpc=box_mpc, dvdr=dvdr, fixed=fixed
-        )
+        simulator = Simulator(engine="torch", cells=cells, box_mpc=box_mpc, dvdr=dvdr, fixed=fixed)
         made = []
         for _ in range(skies.per_seed):
             names = ("log10_f_star10", "alpha_star", "alpha_esc", "log10_m_turn")
@@ -141,7 +144,7 @@ class Stream:
         return Examples(Observations.of(cubes), torch.stack(clean), torch.stack(labels).float())
 
     def _observe(self, brightness: Tensor, sky: _Sky, rng: np.random.Generator) -> Cube:
-        cells = self.skies.cells
+        cells = len(brightness)
         box = Geometry((cells,) * 3, sky.cell_mpc, (sky.redshift,) * cells, planck())  # type: ignore[arg-type]
         cube = Cube.on(box, brightness)
         if self._telescope:

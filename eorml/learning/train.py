@@ -10,6 +10,7 @@ import torch
 from eorml import seeds
 from eorml.errors import InputError
 from eorml.learning import loop
+from eorml.learning.banded_unet import BandedUNet
 from eorml.learning.domain import Domain
 from eorml.learning.reconstructor import Reconstructor, build
 from eorml.learning.stream import Skies, Stream, Transform
@@ -41,6 +42,8 @@ def train_reconstructor(
         raise InputError("give network or start, not both")
     architecture = start.architecture if start else {"kind": "banded"} | (network or {})
     model = deepcopy(start.network) if start else build(architecture, seeds.derive(seed, 0, "fit"))
+    if isinstance(model, BandedUNet):
+        model.sides.copy_(torch.tensor([min(skies.cells), max(skies.cells)]))
     batch_size = schedule.batch_size or model.batch_size
     stream = Stream(
         domain, skies, seed=seed, steps=schedule.steps, batch_size=batch_size, transform=transform

@@ -40,7 +40,22 @@ def test_probabilities_beat_the_base_rate_and_are_calibrated(network, clean):
     probability, truth = network.ionised_probability(WEDGE(clean)), clean.brightness_mk == 0
     assert (probability - truth.float()).square().mean() < 0.95 * truth.float().var()
     assert eo.reliability(probability, truth).error < 0.08
-    assert (ROOT / "eorml/learning/weights/noiseless.h5").stat().st_size < 8e6
+
+
+def test_with_ska_noise_it_tells_late_from_early_and_beats_the_filtered_map():
+    """That is all: within one box, it does not beat knowing the box's ionised share."""
+    skies = [SKY({"log10_f_esc10": [-1.25, -1.0, -0.85]}, seed=seed) for seed in (20, 21)]
+    clean = eo.Cube.stack(skies)
+    observed = eo.ForwardModel(SKY, SKA, WEDGE).observe(clean, seed=0)
+    probability = eo.Reconstructor.pretrained("ska-aa4").ionised_probability(observed)
+    truth = (clean.brightness_mk == 0).float()
+    assert (probability - truth).square().mean() < 0.95 * truth.var()
+
+    def within_boxes(field):
+        pairs = torch.stack([field, truth], 2).flatten(3).flatten(0, 1)
+        return np.mean([pair.corrcoef()[0, 1] for pair in pairs])
+
+    assert within_boxes(probability) > 2 * within_boxes(-observed.brightness_mk) > 0
 
 
 def test_the_truth_is_not_read_and_a_batch_is_its_members(network, clean):

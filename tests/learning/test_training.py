@@ -146,6 +146,8 @@ def test_the_papers_network_learns_a_box_by_heart():
 @pytest.mark.parametrize("name", ["noiseless", "ska-aa4"])
 def test_the_network_recipes_run(name, tmp_path):
     tiny = ("--set", "training.steps=2", "--set", "skies={cells=16, per_seed=1}")
+    if name == "ska-aa4":
+        tiny += ("--set", "start=ska-aa4", "--set", "seed=0", "--set", "skies.cells=[16, 20]")
     recipe = ROOT / f"pipelines/networks/{name}.toml"
     done = command("train", recipe, "--out", tmp_path / "net.h5", *tiny)
     assert done.returncode == 0, done.stderr
@@ -153,11 +155,19 @@ def test_the_network_recipes_run(name, tmp_path):
     assert eo.Reconstructor.load(tmp_path / "net.h5").training[-1]["step"] == 2
 
 
-def test_the_shipped_weights_are_those_of_their_recipe():
-    tables = tomllib.loads((ROOT / "pipelines/networks/noiseless.toml").read_text())
-    shipped = eo.Reconstructor.pretrained("noiseless")
-    assert (eo.Domain(**tables["domain"]), tables["network"]) == (
-        shipped.domain,
-        shipped.architecture,
-    )
-    assert tables["training"].items() <= shipped.training[-1]["schedule"].items()
+@pytest.mark.parametrize("name", ["noiseless", "ska-aa4"])
+def test_the_shipped_weights_are_those_of_their_recipe(name):
+    tables = tomllib.loads((ROOT / f"pipelines/networks/{name}.toml").read_text())
+    shipped = eo.Reconstructor.pretrained(name)
+    assert (ROOT / f"eorml/learning/weights/{name}.h5").stat().st_size < 8e6
+    assert eo.Domain(**tables["domain"]) == shipped.domain
+    for stage, run in zip(
+        [f"{name}-first", name][-len(shipped.training) :], shipped.training, strict=True
+    ):
+        tables = tomllib.loads((ROOT / f"pipelines/networks/{stage}.toml").read_text())
+        assert tables.get("network", {}).items() <= shipped.architecture.items()
+        assert tables["training"].items() <= run["schedule"].items()
+        assert (tables["seed"], eo.Skies(**tables.get("skies", {}))) == (
+            run["seed"],
+            eo.Skies(**run["skies"]),
+        )
