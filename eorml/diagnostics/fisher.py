@@ -61,9 +61,16 @@ class Fisher:
         return float((self.fluctuations * weights).sum((1, 2)).norm())
 
     def with_prior(self, sigmas: Tensor) -> Tensor:
-        """F plus the precision of independent priors. Negative estimates count as nothing."""
+        """F plus the precision of independent priors.
+
+        Directions without significant information count as having none. Were only negative ones
+        dropped, the summary with the noisiest derivatives would seem the most informative.
+        """
         values, vectors = torch.linalg.eigh(self.matrix * sigmas.outer(sigmas))
-        return (vectors * (values.clamp(min=0) + 1)) @ vectors.T / sigmas.outer(sigmas)
+        directions = vectors * sigmas[:, None]
+        errors = (directions.T @ self.fluctuations @ directions).diagonal(0, 1, 2).norm(dim=0)
+        values = values.where(values > SIGNIFICANCE * errors, 0)
+        return (vectors * (values + 1)) @ vectors.T / sigmas.outer(sigmas)
 
     def __str__(self) -> str:
         if self.unconstrained:

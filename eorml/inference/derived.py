@@ -36,8 +36,12 @@ class Derived(nn.Module):
         """Keep the distribution of these values, and return their ranks as normal scores."""
         shuffle = torch.randperm(len(values))
         ordered, order = values.double()[shuffle].sort(dim=0, stable=True)
-        levels = torch.linspace(0, 1, QUANTILES, dtype=torch.float64)
-        self.quantiles.copy_(_interpolated(ordered, levels[:, None].expand_as(self.quantiles)))
+        # With a knot for every few simulations, their noise would show as spikes in posteriors.
+        table = ordered
+        for knots in (min(QUANTILES, 8 + len(values) // 40), QUANTILES):
+            levels = torch.linspace(0, 1, knots, dtype=torch.float64)
+            table = _interpolated(table, levels[:, None].expand(-1, values.shape[1]))
+        self.quantiles.copy_(table)
         ranks = shuffle[order].argsort(0)
         return torch.special.ndtri((ranks + 0.5) / len(values))
 

@@ -48,7 +48,16 @@ def record(section, results):
     cpu = next(
         line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line
     )
-    libraries = ("eorml", "torch", "21cmFAST", "tools21cm", "powerbox", "kymatio", "scikit-image")
+    libraries = (
+        "eorml",
+        "torch",
+        "sbi",
+        "21cmFAST",
+        "tools21cm",
+        "powerbox",
+        "kymatio",
+        "scikit-image",
+    )
     content["machine"] = (
         f"{cpu.split(': ')[1]}, {os.cpu_count()} cores, Python {platform.python_version()}"
     )

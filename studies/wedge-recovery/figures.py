@@ -21,8 +21,11 @@ def draw_curves(results, middle, table, path):
         curve = middle[name]["reliability"]
         enough = curve.voxels > 1000
         reliability.plot(curve.predicted[enough], curve.observed[enough], "o-", color=colour)
+    fine = results["noiseless, 1.5 Mpc cells"].values()
+    x, y = ([row[key][0] for row in fine] for key in ("neutral_fraction", "mean_iou"))
+    iou.plot(x, y, "o--", color="C0", fillstyle="none", label="noiseless, 1.5 Mpc cells")
     iou.plot([], [], "x:", color="grey", label="best threshold on the filtered map")
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(loc="outside upper center", ncols=6, frameon=False)
     iou.set(xlabel="neutral fraction of the label", ylabel="mean IoU")
     cross.set(
         xlabel="k [Mpc$^{-1}$]",

@@ -6,7 +6,6 @@ Stages keep their work in runs/wedge-recovery, and resume.
 """
 
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -21,6 +20,9 @@ import eorml as eo
 HERE = Path(__file__).parent
 WORK = HERE.parents[1] / "runs/wedge-recovery"
 CELLS, BOX_MPC, SEEDS = 128, 300, range(7001, 7006)
+SKY = eo.Simulator(cells=CELLS, box_mpc=BOX_MPC)
+# The paper simulated cells of 1.5 Mpc, and resampled them afterwards.
+SKIES = {"": SKY, "fine-": SKY.replace(box_mpc=1.5 * CELLS, engine="torch")}
 WEDGE = eo.Wedge(angle_deg=75)
 # The erratum's Table A2: the label's neutral fraction, then accuracy, precision, recall, mean IoU.
 TABLE_A2 = {
@@ -42,11 +44,11 @@ CASES = {f"{share:.3f}": (share, {}) for share in TABLE_A2}
 CASES |= {name: (MIDDLE, theta) for name, theta in OTHER_SOURCES.items()}
 CROSS = eo.CrossPower(k_edges=np.geomspace(0.03, 1.3, 13))
 
-# Short runs on one kind of box, for comparisons. The first two take about equally long.
+# Short runs on one kind of box, for comparisons. The paper's network gets at least as long as ours.
 NARROW = eo.Domain(
     cell_mpc=(BOX_MPC / CELLS,) * 2, redshift=(6.5, 8.5), angle_deg=(75, 75), light_cones=False
 )
-OUR_STEPS, PAPER_STEPS = 250, 24
+OUR_STEPS, PAPER_STEPS = 500, 70
 HERA = eo.Telescope("hera-350", hours=1080)
 
 
@@ -72,18 +74,24 @@ def gaussian_ranks(brightness, ionised, rng):
 SHORT_RUNS = {
     "ours, short": {"domain": NARROW, "steps": OUR_STEPS},
     "the paper's, short": {"domain": NARROW, "steps": PAPER_STEPS, "network": {"kind": "paper"}},
-    "random phases": {"domain": NARROW, "steps": OUR_STEPS, "transform": random_phases},
-    "Gaussian ranks": {"domain": NARROW, "steps": OUR_STEPS, "transform": gaussian_ranks},
+    "random phases": {"domain": NARROW, "steps": OUR_STEPS * 3 // 4, "transform": random_phases},
+    "Gaussian ranks": {"domain": NARROW, "steps": OUR_STEPS * 3 // 4, "transform": gaussian_ranks},
     "hera-350": {
         "domain": NARROW.replace(telescope={"array": "hera-350"}, hours=(1080, 1080)),
-        "steps": OUR_STEPS,
+        "steps": OUR_STEPS * 3 // 2,
+        "network": {"width": 32, "stages": 2, "levels": 3, "blocks": 1},
     },
 }
 
 
 def boxes():
-    """21cmFAST boxes at the redshifts where another seed on the torch engine has each fraction."""
-    sky = eo.Simulator(cells=CELLS, box_mpc=BOX_MPC)
+    for prefix, sky in SKIES.items():
+        if not (WORK / f"{prefix}{SEEDS[-1]}.npz").exists():
+            make_boxes(prefix, sky)
+
+
+def make_boxes(prefix, sky):
+    """Boxes at the redshifts where another seed on the torch engine has each fraction."""
     trial = sky.replace(engine="torch")
 
     def excess(z, share, theta):
@@ -92,11 +100,11 @@ def boxes():
         )
 
     redshifts = {
-        name: round(optimize.brentq(excess, 6, 10, case, xtol=0.004), 2)
+        name: round(optimize.brentq(excess, 6, 10, case, xtol=0.01), 2)
         for name, case in CASES.items()
     }
     for seed in SEEDS:
-        if not (path := WORK / f"{seed}.npz").exists():
+        if not (path := WORK / f"{prefix}{seed}.npz").exists():
             fields = {
                 name: sky(theta | {"redshift": redshifts[name]}, seed=seed).brightness_mk.numpy()
                 for name, (_, theta) in CASES.items()
@@ -105,19 +113,17 @@ def boxes():
             (WORK / "partial.npz").rename(path)
 
 
-def stored(case):
+def stored(case, prefix=""):
+    cell_mpc = SKIES[prefix].box_mpc / CELLS
     for seed in SEEDS:
-        with np.load(WORK / f"{seed}.npz") as file:
+        with np.load(WORK / f"{prefix}{seed}.npz") as file:
             yield (
                 seed,
-                eo.Cube(file[case], BOX_MPC / CELLS, json.loads(str(file["redshifts"]))[case]),
+                eo.Cube(file[case], cell_mpc, json.loads(str(file["redshifts"]))[case]),
             )
 
 
 def train():
-    if not (path := WORK / "ska-aa4.h5").exists():
-        recipe = HERE.parents[1] / "pipelines/networks/ska-aa4.toml"
-        subprocess.run([sys.executable, "-m", "eorml", "train", recipe, "--out", path], check=True)
     for name, settings in SHORT_RUNS.items():
         if not (path := WORK / f"{name}.h5").exists():
             skies = eo.Skies(neutral_share=(0.25, 0.75))
@@ -131,10 +137,10 @@ def best_threshold_iou(darkness, truth):
     return max(eo.segmentation(values > cut, labels).mean_iou for cut in cuts)
 
 
-def evaluate(network, case, telescope=None, transform=None):
+def evaluate(network, case, telescope=None, transform=None, prefix=""):
     """Scores as [mean, standard error] over the seeds, and the last seed's maps."""
     rows, crosses, probabilities, truths = [], [], [], []
-    for seed, clean in stored(case):
+    for seed, clean in stored(case, prefix):
         network.require_unseen(seed)
         truth = clean.brightness_mk == 0
         if transform:
@@ -146,6 +152,12 @@ def evaluate(network, case, telescope=None, transform=None):
             {"neutral_fraction": 1 - float(truth.float().mean())}
             | vars(eo.segmentation(probability > network.network.threshold, truth))
             | {
+                "mean_iou_at_blind_threshold": eo.segmentation(
+                    probability > eo.best_threshold(probability), truth
+                ).mean_iou,
+                "brier_over_variance": float(
+                    (probability - truth.float()).square().mean() / truth.float().var()
+                ),
                 "mean_iou_at_best_threshold": best_threshold_iou(probability, truth),
                 "filtered_map_at_best_threshold": best_threshold_iou(
                     -observed.brightness_mk, truth
@@ -176,17 +188,17 @@ def score():
     results, middle, key = {}, {}, f"{MIDDLE:.3f}"
     wide = {"noiseless": None, "ska-aa4": eo.Telescope("ska-aa4", hours=1080)}
     for name, telescope in wide.items():
-        network = (
-            eo.Reconstructor.load(WORK / f"{name}.h5")
-            if telescope
-            else eo.Reconstructor.pretrained(name)
-        )
+        network = eo.Reconstructor.pretrained(name)
         results[name] = {
             "training_hours": round(sum(run["seconds"] for run in network.training) / 3600, 2)
         }
         for case in CASES:
             results[name][case], curves = evaluate(network, case, telescope)
             middle[name] = curves if case == key else middle.get(name)
+    network = eo.Reconstructor.pretrained("noiseless")
+    results["noiseless, 1.5 Mpc cells"] = {
+        f"{share:.3f}": evaluate(network, f"{share:.3f}", prefix="fine-")[0] for share in TABLE_A2
+    }
     for name, settings in SHORT_RUNS.items():
         network = eo.Reconstructor.load(WORK / f"{name}.h5", mirrors=1)
         results[name] = {"training_seconds": round(network.training[0]["seconds"])}

@@ -7,6 +7,7 @@ from support import BIN, command, gaussian_information
 
 import eorml as eo
 from eorml import fourier
+from eorml.diagnostics.fisher import estimate
 
 STEPS = np.array([0.1, 0.2])
 
@@ -53,6 +54,14 @@ def test_noise_columns_and_linear_maps_change_nothing(rng):
     mapped = eo.fisher(*(a @ mapping for a in arrays), steps)
     assert mapped.log_det == pytest.approx(plain.log_det, abs=1e-6)
     assert list(plain.by_simulations) == [(130, 50), (254, 100), (503, 200), (1000, 400)]
+
+
+def test_noise_alone_gains_almost_nothing_over_the_prior(rng):
+    def gain():
+        arrays = (rng.standard_normal(shape) for shape in ((100, 20), (2, 30, 20), (2, 30, 20)))
+        return estimate(eo.Differences(*arrays, STEPS)).with_prior(torch.ones(2).double()).logdet()
+
+    assert np.mean([gain() > 1e-9 for _ in range(100)]) < 0.1
 
 
 def test_errors_say_whether_simulations_or_information_are_lacking(rng):
