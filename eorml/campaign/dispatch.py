@@ -46,7 +46,8 @@ class Dispatch:
         self.causes = causes
         self.small = {shard: bytes_ for shard in shards if (bytes_ := _bytes(shard)) < FULL_BYTES}
         self.merges: deque[list[store.Shard]] = deque()
-        self.with_failures: list[store.Shard] = []
+        self.to_keep = set(shards)
+        """If the run gives up: all but this run's tasks with failures, or that never reported."""
         self.per_task = 1
 
     def run(self, workers: Workers, label: str | None) -> None:
@@ -83,8 +84,10 @@ class Dispatch:
                 unmerged += 1
                 if self._hopeless():
                     raise self._give_up(workers)
-            elif _bytes(result) < FULL_BYTES:
-                self.small[result] = _bytes(result)
+            else:
+                self.to_keep.add(result)
+                if _bytes(result) < FULL_BYTES:
+                    self.small[result] = _bytes(result)
 
     def _next_task(self, workers: int) -> Task:
         gap = self.gaps.popleft()
@@ -105,8 +108,8 @@ class Dispatch:
         count, size = len(outcome.shard), _bytes(outcome.shard)
         self.done += count
         self.causes.update(outcome.causes)
-        if outcome.causes:
-            self.with_failures.append(outcome.shard)
+        if not outcome.causes:
+            self.to_keep.add(outcome.shard)
         if size < FULL_BYTES:
             self.small[outcome.shard] = size
         # Failures can be far quicker than successes, so tasks grow by steps.
@@ -137,8 +140,10 @@ class Dispatch:
         for kind, result in workers.release():
             if kind == "task":
                 self._record(result)
+            else:
+                self.to_keep.add(result)
         # So many failures point to the set-up, not to θ: they are tried again once it is mended.
-        for shard in self.with_failures:
+        for shard in set(store.list_shards(self.job.folder)) - self.to_keep:
             shard.path.unlink(missing_ok=True)
         ((cause, times),) = self.causes.most_common(1)
         return SimulationError(

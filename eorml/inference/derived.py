@@ -34,16 +34,23 @@ class Derived(nn.Module):
 
     def targets(self, values: Tensor) -> Tensor:
         """Keep the distribution of these values, and return their ranks as normal scores."""
-        shuffle = torch.randperm(len(values))
-        ordered, order = values.double()[shuffle].sort(dim=0, stable=True)
         # With a knot for every few simulations, their noise would show as spikes in posteriors.
-        table = ordered
+        table = values.double().sort(0).values
         for knots in (min(QUANTILES, 8 + len(values) // 40), QUANTILES):
             levels = torch.linspace(0, 1, knots, dtype=torch.float64)
             table = _interpolated(table, levels[:, None].expand(-1, values.shape[1]))
         self.quantiles.copy_(table)
-        ranks = shuffle[order].argsort(0)
-        return torch.special.ndtri((ranks + 0.5) / len(values))
+        table, values = table.T.contiguous(), values.double().T.contiguous()
+        first, past = (torch.searchsorted(table, values, side=side) for side in ("left", "right"))
+        below, above = (table.gather(1, at.clamp(0, QUANTILES - 1)) for at in (first - 1, first))
+        between = first - 1 + (values - below) / (above - below)
+        # Equal values sit well inside their stretch of ranks, so that no fitted tail leaks out.
+        tied = first + (0.5 + 0.08 * torch.randn_like(values)) * (past - 1 - first)
+        levels, margin = (
+            tied.where(past > first, between).T / (QUANTILES - 1),
+            0.5 / values.shape[1],
+        )
+        return torch.special.ndtri(levels.clamp(margin, 1 - margin)).float()
 
     def loss(self, scores: Tensor, condition: Tensor) -> Tensor:
         x, points = condition.split(self.split, -1)

@@ -19,8 +19,8 @@ THREADS, SAMPLES, TRAINING, EPOCHS = 2, 250, 8000, 30
 # How many posteriors we take, and how many sbi does.
 METHODS = {
     "npe": (10_000, 1000),
-    "gaussian": (10_000, 8),
-    "gaussian-mixture": (10_000, 8),
+    "gaussian": (10_000, 48),
+    "gaussian-mixture": (10_000, 48),
     "flow-likelihood": (500, 8),
     "nre": (2000, 8),
 }

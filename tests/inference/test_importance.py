@@ -93,4 +93,6 @@ def test_the_bank_is_scored_as_each_pair_would_be(full):
         network, x, bank = GaussianMixture(4, 2, 8, 3, full), torch.randn(5, 4), torch.randn(7, 2)
         for weights in network.parameters():
             weights.normal_(std=0.3)
-        torch.testing.assert_close(network.table(bank)(x), Likelihood.table(network, bank)(x))
+        torch.testing.assert_close(
+            network.table(bank)(x), Likelihood.table(network, bank)(x).float()
+        )

@@ -107,8 +107,8 @@ def test_every_step_and_summary_runs_from_a_recipe(tmp_path, pool):
 
 def test_the_cluster_recipe_runs_at_a_tiny_size(tmp_path, pool):
     tiny = (
-        *("sky.cells=12", "sky.box_mpc=36", "summary.power.k_edges=[0.1, 0.6, 1.2]"),
-        "sky.fixed={DIM=24, R_BUBBLE_MAX=10, ZPRIME_STEP_FACTOR=1.2, N_STEP_TS=10}",
+        *("sky.cells=16", "sky.box_mpc=48", "summary.power.k_edges=[0.1, 1.2]"),
+        "sky.fixed={DIM=32, R_BUBBLE_MAX=15, ZPRIME_STEP_FACTOR=1.2, N_STEP_TS=10}",
         *("campaign.size=10", "calibration.size=1", "inference.max_epochs=3", "mock.samples=200"),
     )
     results = eo.run(ROOT / "pipelines/cluster.toml", tmp_path, overrides=tiny, workers=pool)

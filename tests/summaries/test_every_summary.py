@@ -24,7 +24,7 @@ each = pytest.mark.parametrize("summary", ALL, ids=lambda summary: summary.kind)
 
 
 def test_these_are_all_that_a_recipe_can_name():
-    assert {summary.kind for summary in ALL} | {"custom"} == set(SUMMARIES)
+    assert {summary.kind for summary in ALL} | {"custom", "compressor"} == set(SUMMARIES)
 
 
 @each
