@@ -1,6 +1,7 @@
 """The `eorml` command. Each command imports what it needs, so that `--help` is quick."""
 
 import re
+import shlex
 import signal
 import sys
 import warnings
@@ -32,6 +33,7 @@ WorkerCount = Annotated[
 ]
 CubePath = Annotated[Path, typer.Argument(metavar="FILE", help="A cube, in any form.")]
 METADATA = ("cell_mpc", "redshifts", "lowest_redshift", "unit", "key", "beam_arcsec")
+INFERENCE = ("state", "quantity", "little_h", "k", "k_perp", "k_par")
 CellMpc = Annotated[float | None, typer.Option(help="The comoving side of a cell, without h.")]
 Redshifts = Annotated[
     float | None, typer.Option("--redshifts", "--redshift", help="Of a coeval box.")
@@ -65,6 +67,18 @@ def _root_of(count: int | None) -> Iterator[Any]:
         print("\nStopped. Finished work is kept, and the same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None
     raise typer.Exit
+
+
+@app.command()
+def init(
+    file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path("recipe.toml"),
+) -> None:
+    """Write a commented recipe to start from."""
+    from eorml import files
+
+    files.require_new(file)
+    files.write_bytes(file, (Path(__file__).parent / "pipeline/starter.toml").read_bytes())
+    print(f"Wrote {file}. Next: eorml run {shlex.quote(str(file))} --out runs/first")
 
 
 @app.command()
@@ -103,6 +117,8 @@ def _show(results: dict[str, Any], out: Path) -> None:
     print(results["calibration"]["verdict"])
     if results["predictive"]["status"] == "failed":
         print(results["predictive"]["verdict"])
+    if results["fisher"]:
+        print(results["fisher"]["verdict"])
     print(f"Report: {out / 'report.html'}")
 
 
@@ -131,7 +147,7 @@ def infer(
     k_par: BinFile = None,
 ) -> None:
     """Find the posterior for your own observation."""
-    options = _given(locals(), *METADATA, "state", "quantity", "little_h", "k", "k_perp", "k_par")
+    options = _given(locals(), *METADATA, *INFERENCE)
     from eorml.pipeline.infer import infer as run_inference
 
     out = out or folder / "observations" / file.name
@@ -169,7 +185,7 @@ def summarize(
     from eorml.pipeline import single
 
     if out:
-        single.require_new(out)
+        files.require_new(out)
     cube = single.load(file, options, wedge, telescope, hours, apply)
     text = single.as_csv(single.summarize(cube, kind, settings or ()))
     if out:
@@ -184,7 +200,7 @@ def reconstruct(
         Path | None, typer.Option(metavar="FILE", help=".h5 or .fits; by default NAME-ionised.h5.")
     ] = None,
     weights: Annotated[
-        str | None, typer.Option(help="noiseless, ska-aa4 or a file; by default it suits the data.")
+        str | None, typer.Option(help="A shipped network or a file; by default it suits the data.")
     ] = None,
     cell_mpc: CellMpc = None,
     redshifts: Redshifts = None,
@@ -219,12 +235,13 @@ def forecast(
     with _root_of(workers) as started:
         from eorml.pipeline.forecast import forecast as run_forecast
 
-        ranking = run_forecast(recipe, out, overrides or (), started)["ranking"]
-    for name, row in ranking.items():
+        results = run_forecast(recipe, out, overrides or (), started)
+    for name, row in results["ranking"].items():
         print(
             f"{name}: {row['median_gain']:.2f} ± {row['error']:.2f} nats over the prior; "
             f"{row['unconstrained']} points leave a direction unconstrained"
         )
+    print(results["verdict"])
     print(f"Figure: {out / 'fisher.png'}")
 
 
@@ -283,20 +300,5 @@ def main() -> None:
 
 def _with_flags(message: str) -> str:
     """Errors put a function's argument in backticks; on the command line it is an option."""
-    options = "|".join(
-        [
-            *METADATA,
-            "state",
-            "quantity",
-            "little_h",
-            "k",
-            "k_perp",
-            "k_par",
-            "out",
-            "wedge",
-            "apply",
-            "telescope",
-            "hours",
-        ]
-    )
+    options = "|".join([*METADATA, *INFERENCE, "out", "wedge", "apply", "telescope", "hours"])
     return re.sub(f"`({options})`", lambda name: "--" + name[1].replace("_", "-"), message)

@@ -43,6 +43,11 @@ def writing_in(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def require_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} exists; move it, or choose another name")
+
+
 def write_bytes(path: str | Path, content: bytes | memoryview) -> None:
     """Write a file that takes its name only once all of it is on the disk."""
     temporary = Path(path).with_name(f"{TEMPORARY}{uuid.uuid4().hex}")
@@ -144,16 +149,16 @@ def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, Any], dict[str,
 
 
 @contextmanager
-def claim(folder: Path, marker: str) -> Iterator[None]:
-    """Be the only writer in `folder`, which must be new, empty or hold the file `marker`.
+def claim(folder: Path, *markers: str) -> Iterator[None]:
+    """Be the only writer in `folder`, which must be new, empty or hold one of the `markers`.
 
     The system drops the lock when its process dies, so none is ever left stale.
     """
-    if folder.exists() and not (folder / marker).exists():
+    if folder.exists() and not any(any(folder.glob(marker)) for marker in markers):
         held = [folder.name] if folder.is_file() else sorted(p.name for p in folder.iterdir())
         if foreign := [name for name in held if not name.startswith(".")]:
             raise InputError(
-                f"{folder} holds something else ('{foreign[0]}', and no {marker}); "
+                f"{folder} holds something else ('{foreign[0]}', and no {markers[0]}); "
                 "choose a new or empty folder"
             )
     lock = FileLock(folder / LOCK, timeout=1)  # Long enough for `eorml status` to let go.

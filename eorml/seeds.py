@@ -32,6 +32,7 @@ PURPOSES = (
         for role in ("fiducial", "derivative")
         for use in ("sky", "noise", "parameters")
     ),
+    *(f"training {role} {use}" for role in ("fiducial", "derivative") for use in ("sky", "noise")),
 )
 
 

@@ -29,6 +29,6 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-def test_the_recipe_reference_matches_the_code():
-    script = runpy.run_path(str(ROOT / "scripts/recipe_reference.py"))
-    assert script["page"]() == script["PAGE"].read_text(), "run scripts/recipe_reference.py"
+def test_the_references_match_the_code():
+    for page, content in runpy.run_path(str(ROOT / "scripts/reference.py"))["pages"]().items():
+        assert page.read_text() == content, "run scripts/reference.py"

@@ -9,7 +9,15 @@ from eorml import seeds
 from eorml.io.library import Library
 from eorml.prior import Prior
 
-Role = Literal["training", "calibration", "mock", "fiducial", "derivative"]
+Role = Literal[
+    "training",
+    "calibration",
+    "mock",
+    "fiducial",
+    "derivative",
+    "training fiducial",
+    "training derivative",
+]
 BLOCK = 1024  # θ is drawn in whole blocks, so that it does not depend on the campaign's size.
 
 

@@ -67,12 +67,12 @@ class Differences:
 
     def skies(self, rows: Any = slice(None)) -> Tensor:
         """(skies, entries)"""
-        return as_tensor(self.fiducial[rows], "fiducial").flatten(1)
+        return as_tensor(self.fiducial[rows], "fiducial").flatten(1).cpu()
 
     def pairs(self, rows: Any = slice(None)) -> Tensor:
         """(2, parameters, pairs, entries): plus, and then minus."""
         sides = [as_tensor(getattr(self, name)[:, rows], name) for name in ("plus", "minus")]
-        return torch.stack(sides).flatten(3)
+        return torch.stack(sides).flatten(3).cpu()
 
 
 def slopes(pairs: Tensor, steps: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """Campaigns at and around chosen points, with one bank of seeds for all of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -34,10 +34,20 @@ class Stencil:
     fiducial: Campaign
     derivative: Campaign
 
-    def of(self, *names: str, point: int = 0) -> Differences:
+    def varied(self, fixed: Sequence[str] = ()) -> list[int]:
+        """The columns of the parameters that are not `fixed`."""
+        names, fixed = self.fiducial.names, [fixed] if isinstance(fixed, str) else fixed
+        for name in set(fixed) - set(names):
+            raise unknown("parameter", name, names)
+        if set(fixed) == set(names):
+            raise InputError("every parameter is fixed; leave one to vary")
+        return [column for column, name in enumerate(names) if name not in fixed]
+
+    def of(self, *names: str, point: int = 0, fixed: Sequence[str] = ()) -> Differences:
         """The named summaries end to end, or all of them, at one of the points.
 
-        A seed with a failed simulation at this point is left out of this point alone.
+        Parameters in `fixed` count as known. A seed with a failed simulation at this point is left
+        out of this point alone.
         """
         columns = torch.arange(sum(self.fiducial.parts)).split(self.fiducial.parts)
         by_name, names = (
@@ -49,14 +59,15 @@ class Stencil:
         wanted, (count, size) = torch.cat([by_name[name] for name in names]), self.points.shape
         skies = _rows(self.fiducial).view(-1, count)[:, point]
         pairs = _rows(self.derivative).view(-1, count, 2, size)[:, point]
-        plus, minus = pairs[(pairs >= 0).all(2).all(1)].permute(1, 2, 0)
+        varied = self.varied(fixed)
+        plus, minus = pairs[(pairs >= 0).all(2).all(1)].permute(1, 2, 0)[:, varied]
         chosen = [self.summaries[name] for name in names]
         return Differences(
             Picked(self.fiducial.summaries, skies[skies >= 0], wanted),
             Picked(self.derivative.summaries, plus, wanted),
             Picked(self.derivative.summaries, minus, wanted),
-            self.steps,
-            self.fiducial.names,
+            self.steps[varied],
+            tuple(self.fiducial.names[column] for column in varied),
             Concatenate(*chosen) if len(chosen) > 1 else chosen[0],
             torch.cat([self.fiducial.seeds[skies], self.derivative.seeds[plus[0]]]).unique(),
             self.fiducial.observed,
@@ -80,6 +91,7 @@ def simulate_differences(
     skies: int,
     pairs: int,
     seed: int,
+    for_training: bool = False,
     workers: int | Workers | None = None,
     **settings: Any,
 ) -> Stencil:
@@ -91,6 +103,7 @@ def simulate_differences(
         steps: half of each parameter's central difference.
         skies: at each point, for the covariance.
         pairs: at θ ± step, for each parameter. They share sky and noise, but not with `skies`.
+        for_training: takes skies that no other campaign of this `seed` has, for a compressor.
         settings: `progress`, `time_limit_s` and `max_failed_fraction`, as for `simulate`.
     """
     if set(steps) != set(at) or not all(step > 0 for step in steps.values()):
@@ -101,7 +114,7 @@ def simulate_differences(
     around = (points[:, None] + torch.cat([sizes.diag(), -sizes.diag()])).flatten(0, 1)
     # Other steps reuse the fiducial skies.
     derivative = f"derivative-{fingerprint(sizes.tolist())}"
-    plans: dict[Role, tuple[Path, Tensor, int]] = {
+    plans = {
         "derivative": (Path(folder, derivative), around, pairs),
         "fiducial": (Path(folder, "fiducial"), points, skies),
     }
@@ -117,7 +130,7 @@ def simulate_differences(
                 Prior(**dict(zip(at, spans, strict=True))),
                 seed=seed,
                 summary=Concatenate(*named.values()),
-                role=role,
+                role=cast(Role, "training " * for_training + role),
                 at=dict(zip(at, table.T, strict=True)),
                 size=count * len(table),
                 per_seed=max(n for n in range(1, BATCH + 1) if len(table) % n == 0),

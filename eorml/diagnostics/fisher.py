@@ -56,6 +56,13 @@ class Fisher:
     def log_det_error(self) -> float:
         return math.inf if self.unconstrained else self.error_of(self.covariance)
 
+    def times(self, fields: float) -> Fisher:
+        """For a survey of so many independent skies, each like those simulated."""
+        if not fields > 0:
+            raise InputError(f"fields must be above 0, not {fields}")
+        errors = fields * self.noise_bias, fields * self.fluctuations
+        return Fisher(fields * self.matrix, self.names, *errors, self.unconstrained)
+
     def error_of(self, weights: Tensor) -> float:
         """The standard error of the sum of weights × matrix."""
         return float((self.fluctuations * weights).sum((1, 2)).norm())
@@ -127,8 +134,8 @@ def estimate(
     data: Differences, skies: int | None = None, pairs: int | None = None, *, debias: bool = True
 ) -> Fisher:
     """From the first simulations. A direction without information is noted, and is no error."""
-    fiducial = data.skies(slice(skies)).cpu()
-    each = slopes(data.pairs(slice(pairs)).cpu(), data.steps)
+    fiducial = data.skies(slice(skies))
+    each = slopes(data.pairs(slice(pairs)), data.steps)
     (n, entries), m = fiducial.shape, each.shape[1]
     if n < entries + SPARE_SKIES:
         raise InputError(

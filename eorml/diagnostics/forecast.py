@@ -1,5 +1,6 @@
 """Fisher forecasts from a forward model: at one θ, or as a distribution over the prior."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -73,20 +74,27 @@ class Information:
     @property
     def median_gain(self) -> tuple[float, float]:
         """With its error, from both the choice of points and the bank of seeds."""
-        median, of_points = _median(self.gain)
-        return median, float(np.hypot(of_points, float(self.shifts.mean(1).norm())))
+        return _median(self.gain, self.shifts)
+
+    def lead_over(self, other: "Information") -> tuple[float, float]:
+        """The median of its gain less the other's. Shared points and seeds cancel in the error."""
+        return _median(self.gain - other.gain, self.shifts - other.shifts)
 
     def variance_ratio(self, other: "Information") -> tuple[float, float]:
-        """How many times smaller than the other's its variances are, and the error from the points.
+        """How many times smaller than the other's its variances are, with the error.
 
-        It is the geometric mean over parameters, and the median over points.
+        It is the geometric mean over parameters, and the median over points. The seeds' part of
+        the error is taken to be that of the ratio of determinants.
         """
-        return _median((other.variances / self.variances).log().mean(1).exp())
+        logs = (other.variances / self.variances).log()
+        median, error = _median(logs.mean(1), (self.shifts - other.shifts) * 2 / logs.shape[1])
+        return math.exp(median), math.exp(median) * error
 
 
-def _median(values: Tensor) -> tuple[float, float]:
+def _median(values: Tensor, shifts: Tensor) -> tuple[float, float]:
     resampled = np.random.default_rng(0).choice(values.numpy(), (1000, len(values)))
-    return float(np.median(values.numpy())), float(np.median(resampled, axis=1).std())
+    error = math.hypot(np.median(resampled, axis=1).std(), shifts.mean(1).norm())
+    return float(np.median(values.numpy())), error
 
 
 @dataclass(frozen=True)
@@ -94,11 +102,27 @@ class FisherDistribution:
     stencil: Stencil
     prior_sigmas: Tensor
 
-    def of(self, *names: str, skies: int | None = None, pairs: int | None = None) -> Information:
-        """Of the named summaries together. Fewer `skies` or `pairs` show its convergence."""
-        points = range(len(self.stencil.points))
-        found = [estimate(self.stencil.of(*names, point=point), skies, pairs) for point in points]
-        totals = torch.stack([one.with_prior(self.prior_sigmas) for one in found])
+    def of(
+        self,
+        *names: str,
+        fixed: Sequence[str] = (),
+        fields: float = 1,
+        skies: int | None = None,
+        pairs: int | None = None,
+    ) -> Information:
+        """Of the named summaries together.
+
+        Args:
+            fixed: parameters that count as known.
+            fields: how many independent skies of the simulated size the survey covers.
+            skies, pairs: fewer than were simulated, to show convergence.
+        """
+        sigmas = self.prior_sigmas[self.stencil.varied(fixed)]
+        found = [
+            estimate(self.stencil.of(*names, point=point, fixed=fixed), skies, pairs).times(fields)
+            for point in range(len(self.stencil.points))
+        ]
+        totals = torch.stack([one.with_prior(sigmas) for one in found])
         shifts = [
             (one.fluctuations * inverse).sum((1, 2)) / 2
             for one, inverse in zip(found, totals.inverse(), strict=True)
@@ -107,15 +131,17 @@ class FisherDistribution:
             torch.tensor([one.log_det for one in found]),
             torch.tensor([one.log_det_error for one in found]),
             totals.logdet(),
-            totals.logdet() / 2 + self.prior_sigmas.log().sum(),
+            totals.logdet() / 2 + sigmas.log().sum(),
             totals.inverse().diagonal(0, 1, 2),
             torch.nn.utils.rnn.pad_sequence(shifts),
         )
 
-    def ranked(self, combinations: Sequence[Sequence[str]] = ()) -> dict[str, Information]:
-        """Each summary alone, and these combinations, the most informative first."""
+    def ranked(
+        self, combinations: Sequence[Sequence[str]] = (), **settings: Any
+    ) -> dict[str, Information]:
+        """Each summary alone, and these combinations, the best first. `settings` go to `of`."""
         groups = [*([name] for name in self.stencil.summaries), *combinations]
-        found = {" + ".join(group): self.of(*group) for group in groups}
+        found = {" + ".join(group): self.of(*group, **settings) for group in groups}
         return dict(sorted(found.items(), key=lambda item: -item[1].median_gain[0]))
 
 
@@ -139,15 +165,20 @@ def fisher_distribution(
     """
     if points < 1:
         raise InputError(f"points must be 1 or more, not {points}")
-    for name in (steps or {}).keys() - set(prior.names):
-        raise unknown("parameter", name, prior.names)
-    sigmas = prior.sample(100_000, seed=0).std(0)
-    usual = {
-        name: float(f"{STEP_SIGMAS * sigma:.2g}") for name, sigma in prior.named(sigmas).items()
-    }
     at = prior.named(prior.sample(points, seed=seeds.derive(seed, 0, "fiducial parameters")))
-    steps = usual | dict(steps or {})
     stencil = simulate_differences(
-        folder, model, summaries, at=at, steps=steps, seed=seed, **settings
+        folder, model, summaries, at=at, steps=steps_for(prior, steps or {}), seed=seed, **settings
     )
-    return FisherDistribution(stencil, sigmas)
+    return FisherDistribution(stencil, _sigmas(prior))
+
+
+def steps_for(prior: Prior, given: Mapping[str, float]) -> dict[str, float]:
+    """The steps that are given, and the usual ones for the other parameters."""
+    for name in given.keys() - set(prior.names):
+        raise unknown("parameter", name, prior.names)
+    sigmas = prior.named(_sigmas(prior))
+    return {name: float(f"{STEP_SIGMAS * sigma:.2g}") for name, sigma in sigmas.items()} | {**given}
+
+
+def _sigmas(prior: Prior) -> Tensor:
+    return prior.sample(100_000, seed=0).std(0)

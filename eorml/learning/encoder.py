@@ -54,7 +54,7 @@ class MapEncoder(nn.Module):
             response = level(features)
             features = functional.hardswish(response)
             mean, power = (
-                _by_depth(field.mean((1, 2)).mT) for field in (features, response.square())
+                _by_depth(field.mean((1, 2)).mT) for field in (features, response * response)
             )
             power = (power + 1e-3).log() * QUIET**depth
             pooled += [(part * self.gains).reshape(len(x), -1) for part in (QUIET * mean, power)]

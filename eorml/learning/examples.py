@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ class Observations:
         return Observations(*(tensor.to(device) for tensor in vars(self).values()))
 
 
+@lru_cache(maxsize=16)  # The tiles of a light cone each have their own.
 def _trust(geometry: Geometry) -> Tensor:
     """A Wiener weight. Without it, noise at high k drowns the few modes that hold signal."""
     trust = geometry.kept_modes().float()

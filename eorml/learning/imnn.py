@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from eorml import seeds
+from eorml.arrays import slabs
 from eorml.campaign.differences import Differences, slopes, whitener
 from eorml.errors import InputError
 from eorml.identity import describe, fingerprint
@@ -21,7 +22,7 @@ from eorml.learning.scaling import Scaling
 from eorml.learning.tables import VALIDATION_SHARE, Batch, Learner, Sampler, some
 
 SKIES_PER_PAIR = 8
-NUMBERS_AT_ONCE = 2**20
+NUMBERS_KEPT = 2**22  # Of a batch, whose activations then take about 1 GB.
 REGULARISATION = 0.1
 DECAY = 3.0
 
@@ -32,13 +33,13 @@ def moped(data: Differences, *, alone: bool = True) -> Compressor:
     This keeps all of a summary's Fisher information there (Heavens et al. 2000). Unless
     `alone` is false, the summary must constrain every parameter.
     """
-    fiducial = data.skies().cpu()
+    fiducial = data.skies()
     if len(fiducial) < fiducial.shape[1] + 5:
         raise InputError(
             f"{len(fiducial)} fiducial skies are too few for {fiducial.shape[1]} entries"
         )
     whiten, scaling = whitener(fiducial), Scaling.linear(fiducial)
-    responses = slopes(data.pairs().cpu(), data.steps).mean(1) @ whiten
+    responses = slopes(data.pairs(), data.steps).mean(1) @ whiten
     if (
         torch.linalg.matrix_rank(nn.functional.normalize(responses), rtol=1e-5) < len(responses)
         and alone
@@ -75,10 +76,7 @@ def train_imnn(
     settings = {"steps": 600, "validate_every": 50} | settings
     schedule = loop.Schedule(**settings)
     size, counts = len(data.steps), (data.fiducial.shape[0], data.plus.shape[1])
-    if counts[0] < 25 * (size + 1) or counts[1] < 15:
-        raise InputError(
-            f"an IMNN needs at least {25 * (size + 1)} skies and 15 pairs, not {counts}"
-        )
+    require_enough(*counts, size)
     if adds_to and (adds_to.fiducial.shape[0], adds_to.plus.shape[1]) != counts:
         raise InputError("adds_to must hold another summary of the same simulations")
     sides = [np.split(np.arange(n), [round(n * (1 - VALIDATION_SHARE))]) for n in counts]
@@ -108,6 +106,11 @@ def train_imnn(
     path = None if checkpoint is None else Path(checkpoint)
     history = loop.train(learner, sampler, schedule, seed=seed, checkpoint=path, progress=progress)
     return _compressor(learner.network.cpu(), architecture, scaling, data, asdict(history))
+
+
+def require_enough(skies: int, pairs: int, parameters: int) -> None:
+    if skies < (needed := 25 * (parameters + 1)) or pairs < 15:
+        raise InputError(f"an IMNN needs at least {needed} skies and 15 pairs, not {skies, pairs}")
 
 
 def _shift(maps: Tensor, rng: np.random.Generator) -> None:
@@ -145,9 +148,9 @@ class _Maximiser(Learner):
         return [torch.optim.AdamW(groups, learning_rate, (0.9, 0.99), foreach=True)]
 
     def loss(self, batch: Batch) -> Tensor:
-        chunks = batch.x.split(NUMBERS_AT_ONCE // batch.x.shape[1] + 1)
-        if len(chunks) == 1:
-            learned = self.network(batch.x)
+        chunks = [batch.x[part] for part in slabs(*batch.x.shape, batch.x.device)]
+        if batch.x.numel() <= NUMBERS_KEPT:
+            learned = torch.cat([self.network(x) for x in chunks])
         else:  # Activations are made again, a chunk at a time, for the gradient.
             learned = torch.cat([recomputed(self.network, x, use_reentrant=False) for x in chunks])
         is_pair, size = batch.known[:, 0] > 0, len(self.steps)

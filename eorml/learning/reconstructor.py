@@ -47,7 +47,7 @@ class Reconstructor:
 
     @classmethod
     def pretrained(cls, name: str, **settings: Any) -> Reconstructor:
-        """A network that ships with eorml: "noiseless" or "ska-aa4"."""
+        """A network that ships with eorml: "noiseless", "ska-aa4" or "ska-aa4-coarse"."""
         shipped = sorted(path.stem for path in WEIGHTS.glob("*.h5"))
         if name not in shipped:
             raise unknown("pretrained network", name, shipped)

@@ -1,6 +1,6 @@
 """Where a run keeps what. Results that depend on settings are filed under a digest of them."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,17 @@ from eorml.campaign.design import Design, Role
 from eorml.campaign.run import require_same, sky_settings
 from eorml.errors import InputError, StorageError
 from eorml.identity import describe, fingerprint
+from eorml.pipeline import learned
 from eorml.pipeline.recipe import Recipe
 
 POSTERIOR, RESULTS, REPORT, SAMPLES = "posterior.h5", "results.json", "report.html", "samples"
+FISHER = "fisher"
+
+
+def claim(path: Path) -> AbstractContextManager[None]:
+    """A run and a forecast may share a folder, and then share their simulations."""
+    started = (f"{name}/*/*/{store.MANIFEST}" for name in (FISHER, learned.FOLDER))
+    return files.claim(path, RUN_FILE, *started)
 
 
 @dataclass(frozen=True)

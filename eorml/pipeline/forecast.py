@@ -1,66 +1,90 @@
 """The Fisher distribution of a recipe's summaries."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from eorml import files
 from eorml.campaign.workers import Workers
 from eorml.diagnostics.forecast import Information, fisher_distribution
-from eorml.errors import InputError, unknown
 from eorml.identity import describe, fingerprint
+from eorml.pipeline import folder as names
+from eorml.pipeline.learned import with_networks
 from eorml.pipeline.plan import require_memory
 from eorml.pipeline.recipe import Recipe
-from eorml.pipeline.toml import within
-from eorml.report.fisher_plots import plot_fisher_distribution
 
-RESULTS, FIGURE = "fisher.json", "fisher.png"
+CLEAR_LEAD = 2  # Standard errors.
 
 
 def forecast(path: Path, out: Path, overrides: Sequence[str], workers: Workers) -> dict[str, Any]:
+    """The comparison alone, with no posterior."""
+    from eorml.report.fisher_plots import plot_fisher_distribution
+
     recipe = Recipe.load(path, overrides)
-    settings = recipe.fisher
-    summaries = {name.removeprefix("summary."): one for name, one in recipe.summaries.items()}
     require_memory(recipe, workers.on_this_node)
-    lengths = dict(zip(summaries, recipe.lengths().values(), strict=False))
-    with within("fisher"):
-        for group in [*([name] for name in summaries), *settings.combinations]:
-            for name in set(group) - summaries.keys():
-                raise unknown("summary", name, summaries)
-            if (entries := sum(lengths.get(name, 0) for name in group)) * 2 > settings.skies:
-                raise InputError(
-                    f"{' + '.join(group)} has {entries} entries; use skies = {2 * entries} or more"
-                )
-    identity = describe(
-        [recipe.sky, recipe.steps, recipe.summary, recipe.prior, recipe.seed, settings.points]
-    )
-    ranked = fisher_distribution(
-        out / "fisher" / fingerprint(identity),
-        recipe.model,
-        summaries,
-        recipe.prior,
-        seed=recipe.seed,
-        workers=workers,
-        time_limit_s=recipe.campaign.time_limit_s,
-        max_failed_fraction=recipe.campaign.max_failed_fraction,
-        **settings.model_dump(exclude={"combinations"}),
-    ).ranked(settings.combinations)
-    content = {
-        "ranking": {name: _row(one) for name, one in ranked.items()},
-        "recipe": describe(recipe.tables),
-    }
-    image = io.BytesIO()
-    plot_fisher_distribution(ranked).savefig(image, format="png", dpi=130)
-    files.write_bytes(out / FIGURE, image.getvalue())
-    files.write_json(out / RESULTS, "fisher", content)
+    recipe.require_fisher(recipe.lengths())
+    with names.claim(out):
+        recipe = with_networks(recipe, out, workers, progress=True)
+        ranked = rank(recipe, out, workers, progress=True)
+        content = fisher_results(recipe, ranked) | {"recipe": describe(recipe.tables)}
+        plot_fisher_distribution(ranked).savefig(image := io.BytesIO(), format="png", dpi=130)
+        files.write_bytes(out / f"{names.FISHER}.png", image.getvalue())
+        files.write_json(out / f"{names.FISHER}.json", "fisher", content)
     return content
 
 
-def _row(found: Information) -> dict[str, Any]:
+def rank(recipe: Recipe, out: Path, workers: Workers, progress: bool) -> dict[str, Information]:
+    settings = recipe.fisher
+    identity = describe(
+        [recipe.sky, recipe.steps, recipe.summary, recipe.prior, recipe.seed, settings.points]
+    )
+    return fisher_distribution(
+        out / names.FISHER / fingerprint(identity),
+        recipe.model,
+        dict(zip(recipe.summary_names, recipe.summaries.values(), strict=True)),
+        recipe.prior,
+        seed=recipe.seed,
+        workers=workers,
+        progress=progress,
+        **recipe.campaign.limits,
+        **settings.model_dump(exclude={"combinations"}),
+    ).ranked(settings.combinations)
+
+
+def fisher_results(recipe: Recipe, ranked: Mapping[str, Information]) -> dict[str, Any]:
+    alone = {name: one for name, one in ranked.items() if name in recipe.summary_names}
+    leader = next(iter(alone.values()))
+    return {
+        "verdict": verdict(alone),
+        "points": recipe.fisher.points,
+        "parameters": recipe.prior.names,
+        "ranking": {name: _row(one, leader) for name, one in ranked.items()},
+    }
+
+
+def verdict(ranked: Mapping[str, Information]) -> str:
+    """Which summary wins, or which cannot be told from the first."""
+    (first, best), *others = ranked.items()
+    if best.median_gain[0] <= 0:
+        return "At most points no summary has significant information; raise fisher.pairs."
+    start = "gains {:.2f} ± {:.2f} nats over the prior".format(*best.median_gain)
+    leads = {name: best.lead_over(one) for name, one in others}
+    if tied := [name for name, (lead, error) in leads.items() if lead <= CLEAR_LEAD * error]:
+        return f"'{first}' {start}, and is tied within errors with {', '.join(map(repr, tied))}."
+    if not leads:
+        return f"'{first}' {start}."
+    second = min(leads, key=leads.__getitem__)
+    return "'{}' wins: it {}, and {:.2f} ± {:.2f} more than '{}'.".format(
+        first, start, *leads[second], second
+    )
+
+
+def _row(found: Information, leader: Information) -> dict[str, Any]:
     return {
         "median_gain": found.median_gain[0],
         "error": found.median_gain[1],
+        "lead_over_best_alone": found.lead_over(leader),
         "unconstrained": found.unconstrained,
         "median_errors": found.variances.median(0).values.sqrt().tolist(),
         "log_det": [float(value) if value.isfinite() else None for value in found.log_det],

@@ -17,6 +17,7 @@ from eorml.io.cubes import Metadata, examine, is_cube
 from eorml.io.spectra import read_power
 from eorml.pipeline import folder as paths
 from eorml.pipeline.folder import RunFolder
+from eorml.pipeline.learned import with_networks
 from eorml.pipeline.recipe import Recipe
 from eorml.pipeline.results import Observation, answer
 from eorml.summaries.base import Measurement
@@ -78,10 +79,10 @@ def _finished(path: Path) -> tuple[RunFolder, Posterior, dict[str, Any]]:
         files.read_json(path / paths.RESULTS, "results"),
     )
     recipe = Recipe(started["recipe"], Path(started["recipe_folder"]))
+    if same := started["recipe"] == stored["recipe"]:
+        recipe = with_networks(recipe, path, None, progress=False)
     posterior = Posterior.load(path / paths.POSTERIOR, recipe.prior)
-    if started["recipe"] != stored["recipe"] or posterior.trained_for["summary"] != describe(
-        recipe.summary
-    ):
+    if not same or posterior.trained_for["summary"] != describe(recipe.summary):
         raise InputError(
             f"the settings of {path} changed after its last results; run it again first"
         )

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from eorml.errors import InputError, unknown
+from eorml import files
+from eorml.errors import unknown
 from eorml.learning.domain import Domain
 from eorml.learning.loop import Schedule
 from eorml.learning.reconstructor import Reconstructor
@@ -17,7 +18,7 @@ KEYS = ("seed", "start", "domain", "skies", "network", "training")
 
 class Reconstruction(Record):
     weights: str
-    """One of "noiseless" and "ska-aa4", or a file from `eorml train`."""
+    """One of "noiseless", "ska-aa4" and "ska-aa4-coarse", or a file from `eorml train`."""
     mirrors: Count = 4
     """Predictions are averaged over this many mirror images of the data, up to 8."""
 
@@ -36,8 +37,7 @@ def train_from_recipe(recipe: Path, out: Path, overrides: Sequence[str] = ()) ->
     tables = read_tables(recipe, overrides)
     for name in tables.keys() - set(KEYS):
         raise unknown("table or key", name, KEYS)
-    if out.exists():
-        raise InputError(f"{out} exists; move it, or choose another --out")
+    files.require_new(out)
     with within("domain"):
         domain = Domain(**tables.get("domain", {}))
     with within("skies"):

@@ -16,12 +16,16 @@ import torch
 
 from eorml import seeds
 from eorml.campaign.design import Design
+from eorml.campaign.differences import Differences
 from eorml.campaign.job import Job, Outcome, Task
 from eorml.campaign.process import Child
 from eorml.errors import InputError, SimulationError
 from eorml.io.library import Library
+from eorml.learning.imnn import train_imnn
+from eorml.pipeline.learned import Untrained, with_stand_ins
 from eorml.pipeline.recipe import Recipe
 from eorml.sky.simulator import Simulator
+from eorml.summaries.combined import measure
 
 PROCESS_BYTES = 350e6  # Python with torch and astropy loaded.
 OBSERVING_COPIES = 12  # Of a cube, at the peak of the telescope, wedge and summaries.
@@ -106,17 +110,28 @@ def plan(recipe: Recipe, workers: int) -> Plan:
     child = Child()
     try:
         with TemporaryDirectory() as scratch:
-            probe = _Probe(child, recipe, Path(scratch))
+            probe = _Probe(child, with_stand_ins(recipe), Path(scratch))
             fresh = probe.seconds_each(1)
             shared = probe.seconds_each(campaign.per_seed) if campaign.per_seed > 1 else fresh
             measured = child.run(cloudpickle.dumps(_peak_bytes), None, 60)
     finally:
         child.stop()
     work = shared * campaign.size + fresh * (_simulations(recipe) - campaign.size)
+    # A derivative's skies share their seeds, as those of a campaign with `per_seed` do.
+    again = max(0, shared * campaign.per_seed - fresh) / (campaign.per_seed - 1 or 1) or fresh
+    around, imnns = (
+        2 * len(recipe.prior),
+        [one for one in recipe.summaries.values() if isinstance(one, Untrained)],
+    )
+    stencils = [(1, one.settings.skies, one.settings.pairs) for one in imnns]
+    if "fisher" in recipe.tables:
+        stencils.append((recipe.fisher.points, recipe.fisher.skies, recipe.fisher.pairs))
+    for points, skies, pairs in stencils:
+        work += (skies + pairs) * (fresh - again) + points * (skies + around * pairs) * again
     return Plan(
         workers,
         probe.start_s + fresh + work / min(workers, campaign.size // campaign.per_seed),
-        _training_seconds(recipe, probe.entries),
+        _training_seconds(recipe, probe.entries) + sum(_imnn_seconds(recipe, one) for one in imnns),
         max(measured, worker_bytes(recipe)),
         _disk_bytes(recipe, probe.sky_bytes, probe.entries),
     )
@@ -179,6 +194,16 @@ def _training_seconds(recipe: Recipe, entries: int) -> float:
     each = (time.perf_counter() - began) / history["epochs"] * recipe.campaign.size / rows
     sampling = POSTERIOR_SECONDS * recipe.calibration.size * recipe.inference.ensemble
     return each * min(TYPICAL_EPOCHS, recipe.inference.max_epochs) + sampling
+
+
+def _imnn_seconds(recipe: Recipe, imnn: Untrained) -> float:
+    size, settings = len(recipe.prior), imnn.settings
+    entries = measure(imnn.summary, recipe.model(recipe.truth, seed=0)).values.numel()
+    plus, minus = torch.randn(2, size, min(settings.pairs, 40), entries)
+    skies = torch.randn(min(settings.skies, max(320, 25 * (size + 1))), entries)
+    noise = Differences(skies, plus, minus, torch.ones(size), summary=imnn.summary)
+    history = train_imnn(noise, seed=0, steps=10, width=settings.width, progress=False).history
+    return history["seconds"] / history["step"] * settings.training_steps
 
 
 def _simulations(recipe: Recipe) -> int:

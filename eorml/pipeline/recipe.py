@@ -15,6 +15,7 @@ from eorml import seeds
 from eorml.campaign.campaign import bands_of
 from eorml.campaign.design import Role
 from eorml.cube import Cube
+from eorml.diagnostics.forecast import steps_for
 from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
 from eorml.inference.settings import LIKELIHOODS, Training
@@ -23,6 +24,8 @@ from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
 from eorml.io.library import Library
 from eorml.learning.compressor import Compressor
+from eorml.learning.imnn import require_enough
+from eorml.pipeline.learned import Imnn, Reconstructed, with_stand_ins
 from eorml.pipeline.network import Compression, Reconstruction
 from eorml.pipeline.tables import (
     CalibrationSet,
@@ -54,7 +57,8 @@ STEPS: dict[str, type[Record]] = {
     "wedge": Wedge,
     "reconstructor": Reconstruction,
 }
-SUMMARIES: dict[str, type[Record]] = {**KINDS, "compressor": Compression, "custom": UserFunction}
+PLAIN: dict[str, type[Record]] = {**KINDS, "compressor": Compression, "custom": UserFunction}
+SUMMARIES = PLAIN | {"reconstructed": Reconstructed, "imnn": Imnn}
 REQUIRED = ("prior", "sky", "campaign", "summary")
 TABLES = (
     *REQUIRED,
@@ -138,6 +142,10 @@ class Recipe:
     def summary(self) -> Concatenate:
         return Concatenate(*self.summaries.values())
 
+    @property
+    def summary_names(self) -> list[str]:
+        return [name.removeprefix("summary.") for name in self.summaries]
+
     def campaigns(self) -> dict[Role, dict[str, Any]]:
         """The arguments of `simulate` that differ between the run's campaigns, quickest first."""
         training = self.campaign.model_dump(exclude={"keep_skies"})
@@ -180,7 +188,7 @@ class Recipe:
             for name, step in self.steps.items():
                 with within(name):
                     cube = ForwardModel(self.sky, step).observe(cube, seed=0)
-            for name, summary in self.summaries.items():
+            for name, summary in with_stand_ins(self).summaries.items():
                 with within(name):
                     length = measure(summary, cube).values.shape[-1]
                     if lengths.setdefault(name, length) != length:
@@ -190,9 +198,28 @@ class Recipe:
                         )
         return lengths
 
+    def require_fisher(self, lengths: dict[str, int]) -> None:
+        names, skies = self.summary_names, self.fisher.skies
+        entries_of = dict(zip(names, lengths.values(), strict=False))
+        with within("fisher"):
+            if isinstance(self.sky, Library):
+                raise InputError("a library has no skies at chosen θ; leave the table out")
+            steps_for(self.prior, self.fisher.steps)
+            for group in [*([name] for name in names), *self.fisher.combinations]:
+                for name in set(group) - set(names):
+                    raise unknown("summary", name, names)
+                if (needed := 2 * sum(entries_of.get(name, 0) for name in group)) > skies:
+                    raise InputError(
+                        f"{' + '.join(group)} has {needed // 2} entries; "
+                        f"use skies = {needed} or more"
+                    )
+
     def rehearse(self) -> int:
         """Refuse, before simulating, what inference would refuse later. Returns the entries."""
-        if not (lengths := self.lengths()):
+        lengths = self.lengths()
+        if "fisher" in self.tables:
+            self.require_fisher(lengths)
+        if not lengths:
             return 0
         geometry = self.sky.geometry(self.truth)
         if self.neutral_fraction:
@@ -227,12 +254,17 @@ class Recipe:
             if several
             else {"summary": table}
         )
-        built = {name: self._of_kind(name, part, SUMMARIES) for name, part in named.items()}
-        for name, summary in built.items():
-            if isinstance(summary, Compression):
-                with within(name):
-                    built[name] = Compressor.load(summary.weights)
-        return built
+        return {name: self._summary(name, part, SUMMARIES) for name, part in named.items()}
+
+    def _summary(self, name: str, table: dict[str, Any], kinds: dict[str, type[Record]]) -> Any:
+        summary = self._of_kind(name, table, kinds)
+        inner = [self._summary(f"{name}.of", part, PLAIN) for part in getattr(summary, "of", ())]
+        with within(name):
+            if isinstance(summary, Imnn):
+                require_enough(summary.skies, summary.pairs, len(self.prior))
+            if inner:
+                return summary.around(Concatenate(*inner) if len(inner) > 1 else inner[0])
+            return Compressor.load(summary.weights) if isinstance(summary, Compression) else summary
 
     def _of_kind(
         self, name: str, table: dict[str, Any], kinds: dict[str, type[Record]], default: str = ""

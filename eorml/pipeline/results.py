@@ -15,6 +15,7 @@ from eorml.campaign.campaign import Campaign
 from eorml.campaign.design import Role
 from eorml.cube import Cube
 from eorml.diagnostics.assessment import assess
+from eorml.diagnostics.forecast import Information
 from eorml.diagnostics.information import information_gain
 from eorml.diagnostics.predictive import predictive_check, replicates
 from eorml.diagnostics.sbc import Calibration
@@ -24,10 +25,12 @@ from eorml.identity import describe
 from eorml.inference.posterior import Posterior
 from eorml.pipeline import folder as paths
 from eorml.pipeline.folder import RunFolder
+from eorml.pipeline.forecast import fisher_results
 from eorml.pipeline.recipe import Recipe
 from eorml.report import page
 from eorml.report.labels import latex
 from eorml.summaries.base import Measurement
+from eorml.summaries.combined import After
 
 LEVELS = {"low_95": 0.025, "low": 0.16, "median": 0.5, "high": 0.84, "high_95": 0.975}
 
@@ -41,7 +44,11 @@ class Observation:
 
 
 def conclude(
-    folder: RunFolder, posterior: Posterior, mock_skies: Campaign, data: dict[Role, Campaign]
+    folder: RunFolder,
+    posterior: Posterior,
+    mock_skies: Campaign,
+    data: dict[Role, Campaign],
+    ranked: dict[str, Information],
 ) -> dict[str, Any]:
     """Test the posterior, infer the mock, and write the answers."""
     recipe, mock, unseen = folder.recipe, data["mock"], data["calibration"]
@@ -62,6 +69,7 @@ def conclude(
             for name in ("log_posterior", "information_gain", "log_likelihood")
         },
         "typical_widths": dict(zip(posterior.names, scores.widths.tolist(), strict=True)),
+        "fisher": fisher_results(recipe, ranked) if ranked else None,
         "mock": {"seed": int(mock.seeds[0]), "engine": getattr(recipe.mock_sky, "engine", None)},
         "inference": posterior.settings.model_dump(mode="json", exclude={"device"}),
         "training": posterior.history,
@@ -77,7 +85,8 @@ def conclude(
     # The stored values are a worker's, whose rounding does not depend on this process's threads.
     measurement = replace(recipe.summary(cubes[-1]), values=mock.summaries[0])
     observation = Observation(measurement, stages, _values(recipe, mock)[0])
-    return answer(folder.path, recipe, posterior, data, observation, content, scores.calibration)
+    checks = scores.calibration, ranked
+    return answer(folder.path, recipe, posterior, data, observation, content, *checks)
 
 
 def answer(
@@ -88,6 +97,7 @@ def answer(
     observation: Observation,
     known: dict[str, Any],
     calibration: Calibration | None = None,
+    ranked: dict[str, Information] | None = None,
 ) -> dict[str, Any]:
     """Write one observation's posterior and checks, beside what is `known` of the run."""
     observed, training = observation.measurement.values.cpu(), data["training"]
@@ -119,18 +129,29 @@ def answer(
     content = found | known | found
     html = page.render(
         content,
-        stages=observation.stages,
+        stages=_with_reconstructions(observation.stages, recipe),
         measurement=observation.measurement,
+        titles=recipe.summary_names,
         training=training,
         prior=prior,
         samples=samples,
         replicated=replicated,
         calibration=calibration,
+        ranked=ranked,
     )
     write_getdist(out / paths.SAMPLES / "posterior", posterior, samples, observed)
     files.write_text(out / paths.REPORT, html)
     files.write_json(out / paths.RESULTS, "results", content)
     return files.read_json(out / paths.RESULTS, "results")
+
+
+def _with_reconstructions(stages: dict[str, Cube], recipe: Recipe) -> dict[str, Cube]:
+    summaries = zip(recipe.summary_names, recipe.summaries.values(), strict=True)
+    return stages | {
+        f"the U-Net's map, for '{name}'": one.step(list(stages.values())[-1].observed())
+        for name, one in summaries
+        if stages and isinstance(one, After)
+    }
 
 
 def _values(recipe: Recipe, campaign: Campaign) -> Tensor:

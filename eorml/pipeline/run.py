@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eorml import files
-from eorml.campaign.campaign import RUN_FILE, Campaign
+from eorml.campaign.campaign import Campaign
 from eorml.campaign.design import Role
 from eorml.campaign.run import simulate
 from eorml.campaign.workers import Workers
@@ -19,6 +18,8 @@ from eorml.forward import ForwardModel
 from eorml.identity import describe
 from eorml.pipeline import folder as names
 from eorml.pipeline.folder import RunFolder
+from eorml.pipeline.forecast import rank
+from eorml.pipeline.learned import with_networks
 from eorml.pipeline.plan import require_disk, require_memory
 from eorml.pipeline.recipe import Recipe
 
@@ -60,8 +61,12 @@ def run(
     say: Callable[[str], None] = (
         partial(print, file=sys.stderr, flush=True) if progress else lambda _: None
     )
-    with files.claim(folder.path, RUN_FILE):
+    with names.claim(folder.path):
         folder.start()
+        if until != "simulate" or not recipe.campaign.keep_skies:
+            recipe = with_networks(recipe, folder.path, workers, progress)
+            folder = RunFolder(folder.path, recipe)
+            folder.start()  # The summaries are filed under their networks' weights.
         stage = partial(_campaign, folder, workers, progress)
         roles = list(recipe.campaigns())
         kept = roles if recipe.campaign.keep_skies else roles[:1]
@@ -69,6 +74,7 @@ def run(
         if until == "simulate" and recipe.campaign.keep_skies:
             return None
         data = {role: stage(role, summarise=True, skies=skies.get(role)) for role in roles}
+        ranked = rank(recipe, folder.path, workers, progress) if "fisher" in recipe.tables else {}
         if until in STAGES[:2]:
             return None
         workers.release()
@@ -78,7 +84,7 @@ def run(
         say("Inferring the mock and calibrating")
         from eorml.pipeline.results import conclude
 
-        return conclude(folder, posterior, skies["mock"], data)
+        return conclude(folder, posterior, skies["mock"], data, ranked)
 
 
 def _campaign(

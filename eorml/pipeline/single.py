@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from eorml import fourier
+from eorml import files, fourier
 from eorml.cube import Cube
 from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
@@ -80,23 +80,17 @@ def as_csv(measurement: Measurement) -> str:
     return text.getvalue()
 
 
-def require_new(out: Path) -> None:
-    if out.exists():
-        raise InputError(f"{out} exists; move it, or choose another `out`")
-
-
 def reconstruct(cube: Cube, weights: str | None, out: Path) -> float:
     """Write the expected clean brightness and the chance of being ionised; returns its mean."""
     from eorml.pipeline.network import Reconstruction
 
-    require_new(out)
+    files.require_new(out)
     require_writable(out)
     had = {type(step) for step in cube.filters}
     if Wedge not in had:
         raise InputError("give the `wedge` that these data have had, or with `apply` one to apply")
-    network = Reconstruction(
-        weights=weights or ("ska-aa4" if Telescope in had else "noiseless")
-    ).load()
+    shipped = "ska-aa4" if Telescope in had else "noiseless"
+    network = Reconstruction(weights=weights or shipped).load()
     rebuilt, probability = network.reconstruct(cube)
     if Telescope in had and not weights:
         warnings.warn(

@@ -20,6 +20,10 @@ class TrainingSet(CampaignSettings):
     keep_skies: bool = True
     """False stores only summaries, so another telescope or summary needs new simulations."""
 
+    @property
+    def limits(self) -> dict[str, Any]:
+        return self.model_dump(include={"time_limit_s", "max_failed_fraction"})
+
 
 class NeutralFraction(Record):
     redshift_edges: Edges | None = None
@@ -31,9 +35,9 @@ class NeutralFraction(Record):
 
 class Fiducial(Record):
     parameters: dict[str, float] = Field(default_factory=dict)
-    """Where the classical likelihood's covariance is fixed; by default each prior's median."""
+    """Of the classical likelihood's covariance, and of an IMNN; by default each prior's median."""
     size: Size = 500
-    """Skies at that point, each with its own seed."""
+    """Skies for that covariance, each with its own seed."""
 
 
 class FisherSet(Record):

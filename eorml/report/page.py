@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from torch import Tensor
 from eorml import files
 from eorml.campaign.campaign import Campaign
 from eorml.cube import Cube
+from eorml.diagnostics.forecast import Information
 from eorml.diagnostics.sbc import Calibration
 from eorml.report import plots
+from eorml.report.fisher_plots import plot_fisher_distribution
 from eorml.report.posterior_plots import plot_calibration, plot_posteriors
 from eorml.report.summary_plots import plot_summary
 from eorml.summaries.base import Measurement
@@ -26,11 +28,13 @@ def render(
     *,
     stages: Mapping[str, Cube],
     measurement: Measurement,
+    titles: Sequence[str],
     training: Campaign,
     prior: Tensor,
     samples: Tensor,
     replicated: Tensor,
     calibration: Calibration | None,
+    ranked: Mapping[str, Information] | None,
 ) -> str:
     """The page for a run's `results`, with the mock at each stage and its concatenated summary.
 
@@ -39,8 +43,9 @@ def render(
     """
     band = np.quantile(replicated.numpy(), [0.025, 0.975], axis=0)
     summaries = [
-        _embedded(plot_summary(part, band[:, measurement.part.numpy() == index]))
-        for index, part in enumerate(measurement.parts)
+        (title, _embedded(plot_summary(*leaf)))
+        for title, part in zip(titles, _split(measurement, band), strict=True)
+        for leaf in (_split(*part) if part[0].parts else [part])
     ]
     names = list(results["parameters"])
     truth = (
@@ -57,8 +62,14 @@ def render(
         summaries=summaries,
         corner=_embedded(plot_posteriors(samples, names, truth=truth, prior=prior)),
         ranks=_embedded(plot_calibration(calibration)) if calibration else None,
+        information=_embedded(plot_fisher_distribution(ranked)) if ranked else None,
         failures=_embedded(plots.failures(training)) if training.failures else None,
     )
+
+
+def _split(measurement: Measurement, band: np.ndarray) -> list[tuple[Measurement, np.ndarray]]:
+    owners = measurement.part.numpy()
+    return [(part, band[:, owners == index]) for index, part in enumerate(measurement.parts)]
 
 
 def _embedded(figure: Figure) -> dict[str, Any]:

@@ -27,23 +27,29 @@ def sized(full, quick):
 PRIOR = eo.Prior(log10_f_esc10=(-1.6, -0.6), alpha_esc=(-1.0, 0.2), log10_m_turn=(8.0, 9.6))
 FIDUCIAL = {"log10_f_esc10": -1.0, "alpha_esc": -0.5, "log10_m_turn": 8.7}
 STEPS = {"log10_f_esc10": 0.05, "alpha_esc": 0.08, "log10_m_turn": 0.1}
-# The U-Net needs cells of 2.5 Mpc or less.
-CELLS = sized(64, 24)
+CELLS = sized(32, 16)
 SKY = eo.Simulator(
-    engine="torch", cells=CELLS, box_mpc=2.5 * CELLS, redshift_range=sized((6.6, 8.4), (7.0, 7.7))
+    engine="torch", cells=CELLS, box_mpc=5 * CELLS, redshift_range=sized((6.0, 8.905), (7.0, 8.4))
 )
 MODEL = eo.ForwardModel(SKY, eo.Telescope("ska-aa4", hours=1000), eo.Wedge())
-CUT = {"chunks": sized(3, 2)}
+CUT = {"chunks": sized(4, 2)}
 MAPS = eo.Maps(shape=sized((8, 8, 48), (4, 4, 16)), **CUT)
-K_EDGES = sized([0.1, 0.22, 0.3, 0.4, 0.55, 0.75], [0.2, 0.55, 0.8])
+K_EDGES = sized([0.1, 0.22, 0.32, 0.45, 0.66], [0.2, 0.45, 0.66])
+POINTS, SKIES, PAIRS = sized((150, 240, 60), (3, 80, 6))
+# Each view of the same simulations: one box, and the 25 that fill SKA-Low's field of view.
+VIEWS = {
+    "one box": {},
+    "whole field": {"fields": 25},
+    "whole field, alpha_esc known": {"fields": 25, "fixed": ["alpha_esc"]},
+}
 # Each stage has a run seed of its own, so that no choice is scored on the skies that made it.
 FIDUCIAL_SEED, PRIOR_SEED, CHOICE_SEED, SCORE_SEED, CHECK_SEED = range(1, 6)
 
 
 def cylindrical(bins):
     return eo.PowerSpectrum2D(
-        k_perp_edges=np.linspace(0, 0.24, bins + 1),
-        k_par_edges=np.linspace(0.1, 0.9, 2 * bins + 1),
+        k_perp_edges=np.linspace(0, 0.2, bins + 1),
+        k_par_edges=np.linspace(0.1, 0.63, 2 * bins + 1),
         **CUT,
     )
 
@@ -63,8 +69,8 @@ def make_summaries(workers):
         {"maps": MAPS} | grids,
         at=FIDUCIAL,
         steps=STEPS,
-        skies=sized(2000, 100),
-        pairs=sized(600, 20),
+        skies=sized(1500, 100),
+        pairs=sized(500, 20),
         seed=FIDUCIAL_SEED,
         workers=workers,
     )
@@ -80,28 +86,35 @@ def make_summaries(workers):
         MODEL,
         PRIOR,
         summary=MAPS,
-        size=sized(16_000, 160),
-        per_seed=16,
+        size=sized(12_800, 160),
+        per_seed=sized(32, 16),
         seed=PRIOR_SEED,
         workers=workers,
     )
-    maps, short = around.of("maps"), {"seed": 0} | sized({}, {"steps": 20, "batch_size": 64})
+    maps, short = (
+        around.of("maps"),
+        {"seed": 0, "batch_size": sized(160, 64), "steps": sized(500, 20)},
+    )
     rebuilt = eo.Concatenate(
-        eo.Moments(smoothing_mpc=[0, 10], **CUT),
+        eo.Maps(shape=(1, 1, 1), **CUT),
+        eo.Moments(**CUT),
         eo.PowerSpectrum1D(k_edges=[0.02, 0.15, 0.4], **CUT),
     )
     return {
         "1D power": eo.PowerSpectrum1D(k_edges=K_EDGES, **CUT),
         "2D power": grids[grid],
         "bispectrum": eo.Bispectrum(
-            k_edges=sized([0.1, 0.3, 0.5, 0.75], [0.2, 0.6, 1.2]), triangles="all", **CUT
+            k_edges=sized([0.1, 0.28, 0.45, 0.66], [0.2, 0.45, 0.66]), triangles="all", **CUT
         ),
-        "morphology": eo.MinkowskiFunctionals(thresholds=[-1, 1], smoothing_mpc=4, **CUT),
+        "morphology": eo.MinkowskiFunctionals(thresholds=[-1, 1], **CUT),
+        "moments": eo.Moments(smoothing_mpc=[0, 4], **CUT),
         "wavelets": eo.WaveletScattering(scales_mpc=[3, 6], max_degree=1, **CUT),
-        "U-Net maps": eo.After(eo.Reconstructor.pretrained("ska-aa4", mirrors=1), rebuilt),
+        "U-Net maps": eo.After(eo.Reconstructor.pretrained("ska-aa4-coarse", mirrors=1), rebuilt),
         "prior-wide compressor": stored(
             "compressor",
-            lambda: eo.train_compressor(wide, objective="information", recurrent=True, **short),
+            lambda: eo.train_compressor(
+                wide, objective="information", recurrent=True, seed=0, steps=sized(1000, 20)
+            ),
         ),
         "IMNN": stored("imnn", lambda: eo.train_imnn(maps, **short)),
         "hybrid IMNN": stored(
@@ -118,8 +131,8 @@ def distribution(name, summaries, points, seed, workers):
         PRIOR,
         points=points,
         steps=STEPS,
-        skies=sized(300, 80),
-        pairs=sized(30, 6),
+        skies=SKIES,
+        pairs=PAIRS,
         seed=seed,
         workers=workers,
     )
@@ -155,7 +168,7 @@ def check(summaries, groups, workers):
         WORK / "training", MODEL, PRIOR, size=sized(8000, 160), per_seed=8, **shared
     )
     unseen = eo.simulate(
-        WORK / "unseen", MODEL, PRIOR, size=sized(1500, 20), role="calibration", **shared
+        WORK / "unseen", MODEL, PRIOR, size=sized(1000, 20), role="calibration", **shared
     )
     results = {}
     for group in groups:
@@ -181,29 +194,40 @@ def check(summaries, groups, workers):
     return results
 
 
+def table(found, ranked, view):
+    return {
+        name: {
+            "entries": found.stencil.of(*name.split(" + ")).fiducial.shape[1],
+            "median_gain": one.median_gain,
+            "median_log10_det": float(one.log_det.clamp(min=-1e3).median() / np.log(10)),
+            "unconstrained": one.unconstrained,
+            "variance_ratio_to_2d_power": one.variance_ratio(ranked["2D power"]),
+            "median_gain_from_half_the_pairs": found.of(
+                *name.split(" + "), pairs=PAIRS // 2, **view
+            ).median_gain,
+        }
+        for name, one in ranked.items()
+    }
+
+
 def main(workers):
     summaries, bins = make_summaries(workers)
-    best = best_combination(distribution("choice", summaries, sized(16, 1), CHOICE_SEED, workers))
-    found = distribution("score", summaries, sized(150, 3), SCORE_SEED, workers)
-    ranked = found.ranked([["2D power", "IMNN"], ["2D power", "hybrid IMNN"], best])
-    leading = dict.fromkeys([*list(ranked)[:4], "2D power", "1D power"])
+    best = best_combination(distribution("choice", summaries, sized(10, 1), CHOICE_SEED, workers))
+    found = distribution("score", summaries, POINTS, SCORE_SEED, workers)
+    groups = [["2D power", "IMNN"], ["2D power", "hybrid IMNN"], ["2D power", "U-Net maps"], best]
+    rankings = {name: found.ranked(groups, **view) for name, view in VIEWS.items()}
     results = {
         "bins": bins,
         "best_combination": best,
-        "ranking": {
-            name: {
-                "median_gain": one.median_gain,
-                "unconstrained": one.unconstrained,
-                "variance_ratio_to_2d_power": one.variance_ratio(ranked["2D power"]),
-                "median_gain_from_half_the_pairs": found.of(
-                    *name.split(" + "), pairs=sized(15, 3)
-                ).median_gain,
-            }
-            for name, one in ranked.items()
-        },
-        "posteriors": check(summaries, [name.split(" + ") for name in leading], workers),
+        "rankings": {name: table(found, rankings[name], view) for name, view in VIEWS.items()},
     }
-    eo.plot_fisher_distribution(ranked).savefig(OUT / "distribution.png", dpi=90)
+    for name, file in (("one box", "distribution"), (list(VIEWS)[-1], "two-parameters")):
+        eo.plot_fisher_distribution(rankings[name]).savefig(OUT / f"{file}.png", dpi=90)
+    alone = [name for name in rankings["one box"] if name in summaries]
+    leading = dict.fromkeys(
+        [" + ".join(best), *alone[:2], "2D power + IMNN", "2D power", "U-Net maps"]
+    )
+    results["posteriors"] = check(summaries, [name.split(" + ") for name in leading], workers)
     (OUT / "results.json").write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -8,6 +8,7 @@ from support import BIN, command, gaussian_information
 import eorml as eo
 from eorml import fourier
 from eorml.diagnostics.fisher import estimate
+from eorml.pipeline.forecast import verdict
 
 STEPS = np.array([0.1, 0.2])
 
@@ -137,6 +138,33 @@ def test_a_distribution_counts_points_without_information(pool, tmp_path):
     assert len(stencil.fiducial.seeds.unique()) == 200
     assert not torch.isin(stencil.derivative.seeds, stencil.fiducial.seeds).any()
     assert stencil.fiducial.failures
+    survey = found.of("all", fields=25)
+    np.testing.assert_allclose((survey.log_det - ranked["all"].log_det)[~dark], np.log(25), 1e-5)
+
+
+def test_leads_have_honest_errors_and_known_parameters_drop_out(pool, tmp_path):
+    def sky(parameters, seed):
+        white = np.random.default_rng(seed).standard_normal((4, 4, 4))
+        means = np.array([parameters["a"] + parameters["b"], parameters["b"]]).repeat(2)
+        return eo.Cube(white + means, 2.0, 8.0)
+
+    summaries = {
+        name: lambda cube, rows=rows: cube.brightness_mk[rows].mean((0, 1))
+        for name, rows in {"all": slice(4), "half": slice(2), "other half": slice(2, 4)}.items()
+    }
+    prior, sizes = eo.Prior(a=(-50, 50), b=(-50, 50)), {"points": 3, "skies": 400, "pairs": 5}
+    found = eo.fisher_distribution(tmp_path, sky, summaries, prior, seed=0, workers=pool, **sizes)
+    ranked = found.ranked()
+    (lead, error), ratio = (
+        f(ranked["half"]) for f in (ranked["all"].lead_over, ranked["all"].variance_ratio)
+    )
+    assert abs(lead - np.log(2)) < 3 * error < 0.3 and abs(ratio[0] - 2) < 3 * ratio[1] < 0.6
+    assert verdict(ranked).startswith("'all' wins")
+    assert "tied" in verdict({name: one for name, one in ranked.items() if name != "all"})
+    np.testing.assert_allclose(ranked["all"].variances[:, 0], 2 / 32, rtol=0.2)
+    np.testing.assert_allclose(found.of("all", fixed=["b"]).variances, 1 / 32, rtol=0.2)
+    with pytest.raises(eo.InputError, match="every parameter is fixed"):
+        found.of(fixed=["a", "b"])
 
 
 def test_the_command_ranks_summaries_under_mpi(tmp_path):

@@ -81,7 +81,8 @@ def test_the_hybrid_learns_what_the_given_summary_lacks(rng):
 def test_recomputing_in_chunks_gives_the_same_network(monkeypatch):
     data = differences(0, 100, 20)
     whole = eo.train_imnn(data, seed=0, steps=3, progress=False)
-    monkeypatch.setattr(imnn, "NUMBERS_AT_ONCE", 2000)
+    monkeypatch.setattr(imnn, "NUMBERS_KEPT", 0)
+    monkeypatch.setattr(imnn, "slabs", lambda rows, *_: torch.arange(rows).split(30))
     chunked = eo.train_imnn(data, seed=0, steps=3, progress=False)
     outputs = [one.compress(data.fiducial) for one in (whole, chunked)]
     torch.testing.assert_close(*(one - one.mean(0) for one in outputs), rtol=0, atol=1e-3)

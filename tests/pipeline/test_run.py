@@ -105,6 +105,51 @@ def test_every_step_and_summary_runs_from_a_recipe(tmp_path, pool):
     assert (tmp_path / "report.html").read_text().count("A summary of the observation") == 10
 
 
+def test_the_demo_runs_resumes_and_serves_new_data(tmp_path, pool):
+    demo = ROOT / "pipelines/quickstart.toml"
+    small = (
+        *("sky.cells=16", "sky.box_mpc=80", "sky.fixed.DIM=32", "mock.engine=torch"),
+        *("campaign.size=40", "calibration.size=3", "inference.max_epochs=3", "mock.samples=200"),
+        *("summary.power.k_edges=[0.1, 0.65]", "fisher={points=2, skies=20, pairs=3}"),
+        *(f"summary.imnn.{key}" for key in ("skies=75", "pairs=15", "training_steps=3")),
+    )
+    results = eo.run(demo, tmp_path, overrides=small, workers=pool, progress=False)
+    assert set(results["fisher"]["ranking"]) == {"power", "moments", "u-net", "imnn"}
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("Which summary?") < page.index("<h2>")
+    (weights,) = tmp_path.glob("learned/*/*.h5")
+    learned = eo.Compressor.load(weights).training_seeds
+    used = [
+        eo.Campaign.open(path.parent).seeds for path in tmp_path.glob("[fs]*/*/*/campaign.json")
+    ]
+    assert len(learned) == 90 and len(used) == 5 and not np.isin(np.hstack(used), learned).any()
+
+    written = weights.stat().st_mtime_ns
+    assert eo.run(demo, tmp_path, overrides=small, workers=pool, progress=False) == results
+    assert weights.stat().st_mtime_ns == written
+    recipe = eo.Recipe.load(demo, small)
+    mock = eo.Campaign.open(next(tmp_path.glob("skies/mock*")))
+    observed = recipe.model.observe(mock[0], seed=int(mock.noise_seeds[0]))
+    for name, found in eo.infer(tmp_path, observed)["parameters"].items():
+        assert found["median"] == pytest.approx(results["parameters"][name]["median"], abs=0.02)
+    with pytest.raises(eo.InputError, match="not trained"):
+        recipe.summary(observed)
+
+
+def test_init_writes_a_valid_recipe_and_overwrites_none(tmp_path):
+    assert command("init", cwd=tmp_path).returncode == 0
+    assert eo.Recipe.load(tmp_path / "recipe.toml").rehearse() == 20
+    (tmp_path / "recipe.toml").write_text("mine")
+    assert "exists" in command("init", cwd=tmp_path).stderr
+    assert (tmp_path / "recipe.toml").read_text() == "mine"
+
+
+def test_a_recipe_of_a_users_own_code_recovers_its_truth(tmp_path, pool):
+    results = eo.run(ROOT / "pipelines/own-code.toml", tmp_path, workers=pool, progress=False)
+    assert results["calibration"]["passed"]
+    assert results["parameters"]["bubbles"]["width_over_prior"] < 0.6
+
+
 def test_the_cluster_recipe_runs_at_a_tiny_size(tmp_path, pool):
     tiny = (
         *("sky.cells=16", "sky.box_mpc=48", "summary.power.k_edges=[0.1, 1.2]"),
@@ -177,6 +222,13 @@ def test_the_neutral_fraction_is_inferred_and_foregrounds_are_caught(tmp_path, p
         ("campaign.size=134217720", "more disk .*keep_skies = false"),
         ("inference.covariance=diagonal", r"\[inference\] covariance is for the methods"),
         ("neutral_fraction.redshift_edges=[7, 9]", r"\[neutral_fraction\] .* need light cones"),
+        ("fisher.skies=5", r"\[fisher\] summary has 3 entries; use skies = 6"),
+        ("summary={kind='imnn', of={kind='moments'}, skies=9}", r"\[summary\] an IMNN needs"),
+        ("summary={kind='imnn', of={kind='imnn'}}", r"\[summary.of\] unknown kind 'imnn'"),
+        (
+            "summary={kind='reconstructed', weights='noiseless', of={kind='moments'}}",
+            r"\[summary\] .*trained for",
+        ),
         ("seed.x=1", "cannot apply"),
     ],
 )
@@ -195,7 +247,7 @@ def test_a_foreign_folder_is_refused_in_one_line_and_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted(ROOT.glob("pipelines/*.toml")), ids=lambda path: path.stem
+    "recipe", sorted(ROOT.glob("pipelines/[!o]*.toml")), ids=lambda path: path.stem
 )
 def test_shipped_recipes_are_valid_even_as_windows_saves_them(recipe, tmp_path):
     (tmp_path / "saved.toml").write_text(recipe.read_text(), encoding="utf-8-sig", newline="\r\n")
