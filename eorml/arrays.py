@@ -15,7 +15,10 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
         tensor = values
     else:
-        array = np.asanyarray(values)
+        try:
+            array = np.asanyarray(values)
+        except ValueError:
+            raise InputError(f"the rows of {name} differ in length; give them all one") from None
         if array.dtype.kind not in "biuf":
             raise InputError(f"{name} must be an array of real numbers, not of {array.dtype}")
         dtype = np.float64 if array.dtype.itemsize >= 8 else np.float32

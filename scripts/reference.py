@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import eorml
+from eorml.campaign.run import CampaignSettings
 from eorml.campaign.stencil import Stencil
 from eorml.diagnostics.assessment import Assessment
 from eorml.diagnostics.forecast import Information
@@ -18,7 +19,9 @@ from eorml.diagnostics.predictive import PredictiveCheck
 from eorml.diagnostics.sbc import Calibration
 from eorml.inference.familiarity import Familiarity
 from eorml.inference.settings import Training
-from eorml.io.spectra import Spectrum
+from eorml.io.cubes import Metadata
+from eorml.io.spectra import Spectrum, Units
+from eorml.learning.loop import Schedule
 from eorml.pipeline import recipe, tables
 from eorml.record import Record
 from eorml.summaries.base import Summary
@@ -42,8 +45,15 @@ LAYERS = {
     "report": "Plots",
     "pipeline": "Recipes",
 }
-# Results that calls return, and that users never build.
+# Results that calls return, and settings that they take by name.
 RETURNED = (Spectrum, Stencil, Familiarity, Calibration, Assessment, PredictiveCheck, Information)
+SETTINGS = (Metadata, Units, CampaignSettings, Schedule, Training)
+IN_RECIPES = (*recipe.SKIES.values(), *recipe.STEPS.values(), *recipe.SUMMARIES.values())
+# Whatever the reference lists must go on working, so it leaves out what only our own layers call.
+INTERNAL = re.compile(
+    r"_(?!_call__).*|describe|check|require.*|peak_bytes|mismatch|on|edge|varied|with_prior|networks"
+    r"|(Workers\.(?!is_root|count).*|(Library|Recipe)\.(?!load|model|summary$).*|Simulator\.batches)"
+)
 
 
 def table(heading: str, record: type[Record], skip: Iterable[str] = ()) -> str:
@@ -108,19 +118,21 @@ def call(function: Any) -> str:
 def members(kind: type) -> Iterable[str]:
     """A line for each public field, property and method that the class itself defines."""
     body = ast.parse(inspect.getsource(kind)).body[0].body
-    for node, following in pairwise([*body, None]):
-        if isinstance(node, ast.AnnAssign) and not issubclass(kind, Record):
-            name, shown = node.target.id, node.target.id
-            meaning = following.value.value if isinstance(following, ast.Expr) else ""
-            if not meaning and "repr=False" in ast.unparse(node):
+    made = next((node.body for node in body if getattr(node, "name", "") == "__init__"), [])
+    for node, following in pairwise([*made, *body, None]):
+        meaning = getattr(following.value, "value", "") if isinstance(following, ast.Expr) else ""
+        if isinstance(node, ast.AnnAssign | ast.Assign) and not issubclass(kind, Record):
+            target = ast.unparse(getattr(node, "target", None) or node.targets[0])
+            name = shown = target.removeprefix("self.")
+            if not meaning and (node in made or "repr=False" in ast.unparse(node)):
                 continue
         elif isinstance(node, ast.FunctionDef):
             name, meaning, member = node.name, ast.get_docstring(node), getattr(kind, node.name)
             called = inspect.isfunction(member) or inspect.ismethod(member)
-            shown = name.replace("__call__", "") + (call(member) if called else "")
+            shown = name + (call(member) if called else "")
         else:
             continue
-        if not name.startswith("_") or name == "__call__":
+        if not any(map(INTERNAL.fullmatch, (name, f"{kind.__name__}.{name}"))):
             yield f"- **`{shown}`** {textwrap.indent(prose(meaning), '  ').strip()}".rstrip()
 
 
@@ -134,12 +146,7 @@ def entry(thing: Any) -> str:
     ):
         parts.append(f"`{thing.__name__}{call(made)}`")
     parts.append(prose(ast.get_docstring(ast.parse(inspect.getsource(thing)).body[0])))
-    if thing in (
-        *recipe.SKIES.values(),
-        *recipe.STEPS.values(),
-        *recipe.SUMMARIES.values(),
-        Summary,
-    ):
+    if thing in (*IN_RECIPES, Summary, Training):
         parts.append("Its arguments are [the keys of its table](recipes.md).")
     elif issubclass(thing, Record):
         parts.append(table("", thing).split("\n\n")[-1].strip())
@@ -150,10 +157,8 @@ def api() -> str:
     def layer(thing: Any) -> str:
         return LAYERS[thing.__module__.split(".")[1]]
 
-    things, order = (
-        [*(getattr(eorml, name) for name in eorml.__all__), *RETURNED],
-        [*LAYERS.values()],
-    )
+    things = [*(getattr(eorml, name) for name in eorml.__all__), *RETURNED, *SETTINGS]
+    order = [*LAYERS.values()]
     things.sort(key=lambda thing: order.index(layer(thing)))
     return "".join(
         f"\n## {title}\n\n" + "\n\n".join(map(entry, group)) + "\n"

@@ -48,3 +48,11 @@ def test_compressor():
     maps = np.random.default_rng(0).random((4, 4, 4))
     compressed = eo.Compressor.load(STORED / "compressor.h5").compress(maps)
     np.testing.assert_allclose(compressed, EXPECTED["compressed"], atol=1e-5)
+
+
+def test_reconstructor():
+    network = eo.Reconstructor.load(STORED / "reconstructor.h5")
+    cube = eo.Wedge()(eo.Cube(10 * np.random.default_rng(0).random((16, 16, 16)), 2.5, 8.0))
+    line = network.ionised_probability(cube)[1, 2]
+    np.testing.assert_allclose(line, EXPECTED["ionised"], atol=2e-3)  # Some CPUs use bfloat16.
+    assert network.training[0]["step"] == 60 and network.domain.cell_mpc == (2.5, 2.5)

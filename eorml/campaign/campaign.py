@@ -50,6 +50,7 @@ class Campaign:
         manifest = files.read_json(folder / store.MANIFEST, "campaign")
         self.folder = folder
         self.names: tuple[str, ...] = tuple(manifest["settings"]["names"])
+        """Of the parameters."""
         self.settings: dict[str, Any] = manifest["settings"]
         """Everything that the results depend on."""
         self.size: int = manifest["size"]
@@ -83,6 +84,7 @@ class Campaign:
             )
             for row in np.flatnonzero(wanted & failed)
         ]
+        """Each has an `index`, `parameters`, a `seed` and a `cause`."""
 
     @classmethod
     def open(cls, path: str | Path, *, partial: bool = False) -> Campaign:

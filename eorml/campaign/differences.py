@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +47,7 @@ class Differences:
     def __post_init__(self) -> None:
         for name in ("fiducial", "plus", "minus"):
             if not hasattr(getattr(self, name), "shape"):
-                vars(self)[name] = np.asarray(getattr(self, name))
+                vars(self)[name] = as_tensor(getattr(self, name), name)
         steps = vars(self)["steps"] = as_tensor(self.steps, "steps").double().cpu().flatten()
         shapes = [tuple(one.shape) for one in (self.fiducial, self.plus, self.minus)]
         wanted = (len(steps), *shapes[1][1:2], *shapes[0][1:])

@@ -1,7 +1,6 @@
 """Starting, resuming and extending a campaign."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
@@ -111,7 +110,7 @@ def simulate(
         design = replace(design, one_sky=design.sky_seed(0))
     job = Job(folder.resolve(), design, model, summary)
     label = f"{'Summarising' if skies is not None else 'Simulating'} {role}" if progress else None
-    with nullcontext(workers) if isinstance(workers, Workers) else Workers(workers) as started:
+    with Workers.of(workers) as started:
         if started.is_root:
             _fill(job, options, skies, started, label)
     return Campaign.open(folder)

@@ -1,7 +1,6 @@
 """Campaigns at and around chosen points, with one bank of seeds for all of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -118,7 +117,7 @@ def simulate_differences(
         "derivative": (Path(folder, derivative), around, pairs),
         "fiducial": (Path(folder, "fiducial"), points, skies),
     }
-    with nullcontext(workers) if isinstance(workers, Workers) else Workers(workers) as started:
+    with Workers.of(workers) as started:
         for role, (path, table, count) in plans.items() if started.is_root else ():
             margin = 1e-9 * (1 + table.abs().amax(0))
             spans = zip(

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Self, cast
@@ -80,11 +80,17 @@ class Workers:
         if self._world and (count or 1) > 1:
             raise InputError("under mpiexec each rank is one worker; leave out the worker count")
         self.is_root: bool = not self._world or self._world.rank == 0
+        """Whether this process should hand out work, and use its results."""
         self.count: int = self._world.size if self._world else count or usable_cores()
         self.on_this_node = self.count
         self._free: deque[_Worker] = deque()
         self._finished: SimpleQueue[tuple[_Worker, Future[Any], Any]] = SimpleQueue()
         self._children: list[Child] = []
+
+    @classmethod
+    def of(cls, workers: int | Workers | None) -> AbstractContextManager[Workers]:
+        """A context with new workers, or with those that are given, which it leaves running."""
+        return nullcontext(workers) if isinstance(workers, Workers) else cls(workers)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

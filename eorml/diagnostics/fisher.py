@@ -31,6 +31,8 @@ class Fisher:
     """What noise in the derivatives adds to the plain estimate."""
     fluctuations: Tensor = field(repr=False)
     """(terms, parameters, parameters): independent terms of the matrix's error, by jackknife."""
+    pairs: int = field(repr=False)
+    """How many of those terms, the last, are from the derivatives."""
     unconstrained: str | None
     """Why the matrix has no inverse, if so. Only a Fisher distribution returns such a matrix."""
     by_simulations: dict[tuple[int, int], tuple[float, float]] = field(default_factory=dict)
@@ -54,30 +56,32 @@ class Fisher:
 
     @property
     def log_det_error(self) -> float:
-        return math.inf if self.unconstrained else self.error_of(self.covariance)
+        if self.unconstrained:
+            return math.inf
+        return float((self.fluctuations * self.covariance).sum((1, 2)).norm())
 
     def times(self, fields: float) -> Fisher:
         """For a survey of so many independent skies, each like those simulated."""
         if not fields > 0:
             raise InputError(f"fields must be above 0, not {fields}")
         errors = fields * self.noise_bias, fields * self.fluctuations
-        return Fisher(fields * self.matrix, self.names, *errors, self.unconstrained)
+        return Fisher(fields * self.matrix, self.names, *errors, self.pairs, self.unconstrained)
 
-    def error_of(self, weights: Tensor) -> float:
-        """The standard error of the sum of weights × matrix."""
-        return float((self.fluctuations * weights).sum((1, 2)).norm())
+    def with_prior(self, sigmas: Tensor) -> tuple[Tensor, Tensor]:
+        """F plus the precision of independent priors, and the terms of the error of its ln det.
 
-    def with_prior(self, sigmas: Tensor) -> Tensor:
-        """F plus the precision of independent priors.
-
-        Directions without significant information count as having none. Were only negative ones
-        dropped, the summary with the noisiest derivatives would seem the most informative.
+        Directions that the derivatives' noise could explain count as having no information. Were
+        only negative ones dropped, the noisiest summary would seem the most informative. The
+        error of such a direction spans what it might hold.
         """
         values, vectors = torch.linalg.eigh(self.matrix * sigmas.outer(sigmas))
         directions = vectors * sigmas[:, None]
-        errors = (directions.T @ self.fluctuations @ directions).diagonal(0, 1, 2).norm(dim=0)
-        values = values.where(values > SIGNIFICANCE * errors, 0)
-        return (vectors * (values + 1)) @ vectors.T / sigmas.outer(sigmas)
+        terms = (directions.T @ self.fluctuations @ directions).diagonal(0, 1, 2)
+        real = values > SIGNIFICANCE * terms[-self.pairs :].norm(dim=0)
+        errors = terms.norm(dim=0).clamp(min=1e-300)
+        weights = (1 / (1 + values)).where(real, (values.clamp(min=0) + errors).log1p() / errors)
+        total = (vectors * (values.where(real, 0) + 1)) @ vectors.T / sigmas.outer(sigmas)
+        return total, terms @ weights
 
     def __str__(self) -> str:
         if self.unconstrained:
@@ -174,7 +178,7 @@ def estimate(
     fluctuations = hartlap * torch.cat([by_sky, by_pair - by_pair.mean(0)])
     names = data.names or ()
     return Fisher(
-        matrix, names, bias, fluctuations, _weakness(matrix, bias, fluctuations, names, n, m)
+        matrix, names, bias, fluctuations, m, _weakness(matrix, bias, fluctuations, names, n, m)
     )
 
 

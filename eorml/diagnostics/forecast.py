@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -40,7 +39,7 @@ def forecast(
         step_scales: multiples of the steps to try as well, for `by_step`.
         settings: `at`, `skies`, `pairs` and `seed`, as for `simulate_differences`.
     """
-    with nullcontext(workers) if isinstance(workers, Workers) else Workers(workers) as started:
+    with Workers.of(workers) as started:
         if not started.is_root:
             return None
         run = partial(simulate_differences, folder, model, summary, workers=started, **settings)
@@ -122,18 +121,15 @@ class FisherDistribution:
             estimate(self.stencil.of(*names, point=point, fixed=fixed), skies, pairs).times(fields)
             for point in range(len(self.stencil.points))
         ]
-        totals = torch.stack([one.with_prior(sigmas) for one in found])
-        shifts = [
-            (one.fluctuations * inverse).sum((1, 2)) / 2
-            for one, inverse in zip(found, totals.inverse(), strict=True)
-        ]
+        matrices, shifts = zip(*(one.with_prior(sigmas) for one in found), strict=True)
+        totals = torch.stack(matrices)
         return Information(
             torch.tensor([one.log_det for one in found]),
             torch.tensor([one.log_det_error for one in found]),
             totals.logdet(),
             totals.logdet() / 2 + sigmas.log().sum(),
             totals.inverse().diagonal(0, 1, 2),
-            torch.nn.utils.rnn.pad_sequence(shifts),
+            torch.nn.utils.rnn.pad_sequence(list(shifts)) / 2,
         )
 
     def ranked(

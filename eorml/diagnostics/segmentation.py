@@ -61,9 +61,7 @@ def segmentation(predicted: Any, truth: Any) -> Segmentation:
 def reliability(probability: Any, truth: Any, bins: int = 10) -> Reliability:
     """How often voxels are ionised, for each predicted probability."""
     chance, actual = _pair(probability, truth)
-    if chance.min() < 0 or chance.max() > 1:
-        raise InputError("probability must lie between 0 and 1")
-    group = (chance * bins).long().clamp_(max=bins - 1)
+    group = _grouped(chance, bins)
     voxels = group.bincount()
     predicted, observed = (
         (group.bincount(v.double()) / voxels)[voxels > 0].numpy() for v in (chance, actual)
@@ -77,13 +75,17 @@ def best_threshold(probability: Any) -> float:
     It needs no truth. Where bubbles are rare it lies below 0.5, which gives the highest accuracy.
     """
     chance = as_tensor(probability, "probability").flatten().cpu().double()
-    if chance.min() < 0 or chance.max() > 1:
-        raise InputError("probability must lie between 0 and 1")
-    group = (chance * CUTS).long().clamp_(max=CUTS - 1)
+    group = _grouped(chance, CUTS)
     missed, neither = (group.bincount(v, CUTS).cumsum(0) for v in (chance, 1 - chance))
     found, false = missed[-1] - missed, neither[-1] - neither
     scores = found / (found + missed + false) + neither / (neither + missed + false)
     return (int(scores.nan_to_num(1).argmax()) + 1) / CUTS
+
+
+def _grouped(chance: Tensor, bins: int) -> Tensor:
+    if chance.min() < 0 or chance.max() > 1:
+        raise InputError("probability must lie between 0 and 1")
+    return (chance * bins).long().clamp_(max=bins - 1)
 
 
 def _pair(predicted: Any, truth: Any) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,7 @@ def read_hdf5(path: Path, key: str | None) -> Found:
         neutral = next((file[one][...] for one in NEUTRAL if one in cubes), None)
         if known[0] != "brightness_mk":
             return _simulated(file, name, neutral)
+        chosen(key, known[:1])  # Our other maps are not brightness.
     with files.open_hdf5(path, "cube") as (file, description):
         return ours(file["brightness_mk"][...], neutral, file["redshifts"][...], description)
 

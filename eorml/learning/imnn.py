@@ -103,8 +103,9 @@ def train_imnn(
         learner = _Maximiser(architecture.build(), data.steps)
     # Each row of the arrays has a seed of its own.
     sampler = Sampler(read, seed, *(side.tolist() for side in sides[0]))
-    path = None if checkpoint is None else Path(checkpoint)
-    history = loop.train(learner, sampler, schedule, seed=seed, checkpoint=path, progress=progress)
+    history = loop.train(
+        learner, sampler, schedule, seed=seed, checkpoint=checkpoint, progress=progress
+    )
     return _compressor(learner.network.cpu(), architecture, scaling, data, asdict(history))
 
 

@@ -94,7 +94,7 @@ def train(
     schedule: Schedule,
     *,
     seed: int,
-    checkpoint: Path | None = None,
+    checkpoint: str | Path | None = None,
     progress: bool = True,
 ) -> History:
     """Train in place, and leave `network` with the weights that validated best."""
@@ -110,7 +110,7 @@ def train(
         {"schedule": schedule.model_dump(exclude={"device"}), "data": data, "seed": seed}
     )
     settings["network"] = {name: list(p.shape) for name, p in network.named_parameters()}
-    if checkpoint and checkpoint.exists():
+    if checkpoint and Path(checkpoint).exists():
         state.load(checkpoint, settings)
     history = state.history
     with progress_bar(
@@ -162,7 +162,7 @@ class _State:
         if not self.history.since_best:
             self.best = {name: value.clone() for name, value in self.network.state_dict().items()}
 
-    def save(self, path: Path, settings: Any) -> None:
+    def save(self, path: str | Path, settings: Any) -> None:
         groups = {"weights": self.network.state_dict(), "best": self.best}
         for number, optimizer in enumerate(self.optimizers):
             for index, moments in optimizer.state_dict()["state"].items():
@@ -171,7 +171,7 @@ class _State:
             path, "checkpoint", {"settings": settings, "history": asdict(self.history)}, groups
         )
 
-    def load(self, path: Path, settings: Any) -> None:
+    def load(self, path: str | Path, settings: Any) -> None:
         description, groups = files.load_tensors(path, "checkpoint")
         if changed := list(differences(description["settings"], settings))[:8]:
             raise InputError(

@@ -90,8 +90,9 @@ def train_compressor(
         density = GMM(size, outputs, components=3) if outputs > size else None
         learner = _Regressor(architecture.build(), density)
     sampler = Sampler(read, seed, *(groups[side].tolist() for side in sides))
-    path = None if checkpoint is None else Path(checkpoint)
-    history = loop.train(learner, sampler, schedule, seed=seed, checkpoint=path, progress=progress)
+    history = loop.train(
+        learner, sampler, schedule, seed=seed, checkpoint=checkpoint, progress=progress
+    )
     seen = torch.from_numpy(distinct[: 0 if sky_seeds is None else None]).long()
     network = learner.network.cpu()
     return Compressor(network, architecture, scaling, summary, observed, seen, asdict(history))

@@ -52,8 +52,9 @@ def train_reconstructor(
     if start:
         start.require_unseen(stream.validation_seeds)
         seen += start.training_seeds.tolist()
-    path = None if checkpoint is None else Path(checkpoint)
-    history = loop.train(model, stream, schedule, seed=seed, checkpoint=path, progress=progress)
+    history = loop.train(
+        model, stream, schedule, seed=seed, checkpoint=checkpoint, progress=progress
+    )
     run = {"seed": seed, "schedule": schedule.model_dump(), "skies": skies.model_dump()} | asdict(
         history
     )

@@ -119,10 +119,8 @@ def plan(recipe: Recipe, workers: int) -> Plan:
     work = shared * campaign.size + fresh * (_simulations(recipe) - campaign.size)
     # A derivative's skies share their seeds, as those of a campaign with `per_seed` do.
     again = max(0, shared * campaign.per_seed - fresh) / (campaign.per_seed - 1 or 1) or fresh
-    around, imnns = (
-        2 * len(recipe.prior),
-        [one for one in recipe.summaries.values() if isinstance(one, Untrained)],
-    )
+    around = 2 * len(recipe.prior)
+    imnns = [one for one in recipe.summaries.values() if isinstance(one, Untrained)]
     stencils = [(1, one.settings.skies, one.settings.pairs) for one in imnns]
     if "fisher" in recipe.tables:
         stencils.append((recipe.fisher.points, recipe.fisher.skies, recipe.fisher.pairs))

@@ -214,13 +214,13 @@ class Recipe:
                         f"use skies = {needed} or more"
                     )
 
-    def rehearse(self) -> int:
-        """Refuse, before simulating, what inference would refuse later. Returns the entries."""
+    def rehearse(self) -> None:
+        """Refuse, before simulating, what inference would refuse later."""
         lengths = self.lengths()
         if "fisher" in self.tables:
             self.require_fisher(lengths)
         if not lengths:
-            return 0
+            return
         geometry = self.sky.geometry(self.truth)
         if self.neutral_fraction:
             with within("neutral_fraction"):
@@ -234,7 +234,6 @@ class Recipe:
         if "fiducial" in self.campaigns():
             with within("fiducial"):
                 self.inference.require_fiducial(self.fiducial.size, entries)
-        return entries
 
     def _inference(self, table: dict[str, Any]) -> Training:
         """The settings, with the shape of any maps for a convolutional network."""

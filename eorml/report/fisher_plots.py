@@ -55,6 +55,7 @@ def plot_fisher_distribution(summaries: Mapping[str, Information]) -> Figure:
     """Each summary's information at every point, with its median and quartiles."""
     figure = Figure((11, 1.3 + 0.45 * len(summaries)), layout="constrained")
     plain, with_prior = figure.subplots(1, 2, sharey=True)
+    shown: dict[Any, list[float]] = {plain: [], with_prior: []}
     for row, found in enumerate(summaries.values()):
         spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(found.gain))
         for axis, values in (
@@ -62,17 +63,22 @@ def plot_fisher_distribution(summaries: Mapping[str, Information]) -> Figure:
             (with_prior, found.gain.numpy()),
         ):
             axis.plot(values, row + spread, ".", color=BLUE, alpha=0.35, markersize=4)
-            low, middle, high = np.quantile(values, [0.25, 0.5, 0.75], method="nearest")
-            axis.plot([low, high], [row, row], color="black")
-            axis.plot(middle, row, "|", color="black", markersize=14, markeredgewidth=2)
+            # Unconstrained points count in the quartiles, which then run off the left edge.
+            low, middle, high = np.quantile(values.clip(min=-1e3), [0.25, 0.5, 0.75])
+            axis.plot([low, high], [row, row], color="black", scalex=False)
+            axis.plot(middle, row, "|", color="black", markersize=14, mew=2, scalex=False)
+            shown[axis].extend(values[np.isfinite(values)])
         if found.unconstrained:
             where = plain.get_yaxis_transform()
             plain.text(
-                0.01, row, f"← {found.unconstrained}", transform=where, va="center", fontsize=9
+                0.01, row, f"← {found.unconstrained}", transform=where, va="bottom", fontsize=9
             )
     plain.set_yticks(range(len(summaries)), list(summaries), parse_math=False)
     plain.set_ylim(len(summaries) - 0.5, -0.5)
-    plain.margins(x=0.12)
+    for axis, finite in shown.items():
+        low, high = min(finite, default=0), max(finite, default=0)
+        margin = 0.04 * (high - low) or 1
+        axis.set_xlim(low - margin * (4 if axis is plain else 1), high + margin)
     plain.set_xlabel("log$_{10}$ det F (← points with an unconstrained direction)")
     with_prior.set_xlabel("½ ln det (1 + F × prior covariance) [nats]")
     return figure

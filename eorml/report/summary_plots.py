@@ -51,6 +51,8 @@ def _curves(measurement: Measurement) -> _Curves:
             return _Curves("radius_mpc", "R [Mpc]", "dP / d ln R", log_x=True)
         case "moments":
             labels = {2: "variance [mK²]", 3: "skewness", 4: "excess kurtosis"}
+            if len(summary.smoothing_mpc) == 1:
+                return _Curves("redshift", "redshift", panel="order", panel_labels=labels)
             return _Curves("smoothing_mpc", "smoothing σ [Mpc]", panel="order", panel_labels=labels)
         case "wavelets":
             unit = "mK" if summary.power == 1 else f"mK$^{{{summary.power:g}}}$"
@@ -58,6 +60,8 @@ def _curves(measurement: Measurement) -> _Curves:
             return _Curves(
                 None, "σ₁ or σ₁→σ₂ [Mpc]", log_y=True, panel="degree", panel_labels=labels
             )
+        case "maps":
+            return _Curves("depth_mpc", "line of sight [Mpc]", "mean δT$_b$ [mK]")
     return _Curves(None, "entry", "value")
 
 
@@ -69,10 +73,12 @@ def plot_summary(measurement: Measurement, band: np.ndarray | None = None) -> Fi
     bins = {name: column.numpy() for name, column in measurement.bins.items()}
     redshifts = bins.get("redshift", np.zeros(len(values)))
     sections = {z: redshifts == z for z in np.unique(redshifts)}
-    if getattr(measurement.summary, "kind", None) in ("power-2d", "maps"):
+    kind = getattr(measurement.summary, "kind", None)
+    if kind == "power-2d" or (kind == "maps" and measurement.summary.shape[:2] != (1, 1)):
         return _images(measurement, values, bins, sections)
 
     style = _curves(measurement)
+    apart = style.x_label in ("entry", "redshift")  # These points are not joined by a line.
     panels = style.panel_labels or {0: style.y_label}
     figure = Figure((max(6.5, 1.2 + 2.9 * len(panels)), 3.6), layout="constrained")
     axes = figure.subplots(1, len(panels), squeeze=False)[0]
@@ -81,8 +87,9 @@ def plot_summary(measurement: Measurement, band: np.ndarray | None = None) -> Fi
         for colour, (z, inside) in zip(colours, sections.items(), strict=True):
             at = inside & (bins[style.panel] == panel) if style.panel else inside
             x = bins[style.x][at] if style.x else np.arange(at.sum())
-            axis.plot(x, values[at], "o-", color=colour, markersize=3.5, label=f"z = {z:.2f}")
-            if band is not None and len(x) == 1:
+            marks = "o" if apart else "o-"
+            axis.plot(x, values[at], marks, color=colour, markersize=3.5, label=f"z = {z:.2f}")
+            if band is not None and (apart or len(x) == 1):
                 axis.vlines(x, *band[:, at], color=colour, alpha=0.15, linewidth=12)
             elif band is not None:
                 axis.fill_between(x, *band[:, at], color=colour, alpha=0.1, linewidth=0)
@@ -91,12 +98,15 @@ def plot_summary(measurement: Measurement, band: np.ndarray | None = None) -> Fi
             _plain_log_x(axis)
         if style.log_y and values.min() > 0:
             axis.set_yscale("log")
-        if len(x) == 1:
+        if apart:
+            axis.margins(x=0.2)
+            axis.locator_params("x", integer=not style.x)
+        elif len(x) == 1:
             axis.set_xticks(x, [f"{x[0]:.3g}"])
         if "scale_mpc" in bins:
             paths = zip(bins["scale_mpc"][at], bins["second_scale_mpc"][at], strict=True)
             axis.set_xticks(x, [f"{a:g}→{b:g}" if b else f"{a:g}" for a, b in paths], rotation=60)
-    if "redshift" in bins:
+    if "redshift" in bins and not apart:
         figure.legend(
             *axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False
         )

@@ -11,7 +11,7 @@ from contextlib import chdir, redirect_stdout
 from tempfile import TemporaryDirectory
 
 import torch
-from timing import in_fresh_process, peak_gb, record, rounded, seconds
+from timing import devices, in_fresh_process, peak_gb, record, rounded, seconds
 
 import eorml as eo
 
@@ -39,9 +39,9 @@ def simulate(count, seed):
     return theta.float(), (means / 2 + (0.3 + 0.1 * a[:, None]) * noise).exp()
 
 
-def ours(method):
+def ours(method, device="cpu"):
     posterior = eo.fit_posterior(
-        PRIOR, *simulate(TRAINING, 1), method=method, seed=0, max_epochs=EPOCHS
+        PRIOR, *simulate(TRAINING, 1), method=method, seed=0, max_epochs=EPOCHS, device=device
     )
     theta, x = simulate(METHODS[method][0], 2)
     began = time.perf_counter()
@@ -83,11 +83,11 @@ def theirs(method):
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["ours" | "theirs" as side, method]:
+        case ["ours" | "theirs" as side, *arguments]:
             torch.set_num_threads(THREADS)
             warnings.simplefilter("ignore")
             with TemporaryDirectory() as scratch, chdir(scratch), redirect_stdout(sys.stderr):
-                found = globals()[side](method)
+                found = globals()[side](*arguments)
             print(json.dumps(found))
         case methods:
             for method in methods or METHODS:
@@ -96,4 +96,6 @@ if __name__ == "__main__":
                 )
                 each = [one["seconds"] / one["posteriors"] for one in (peer, mine)]
                 results = {"ours": mine, "sbi": peer, "ratio": rounded(each[0] / each[1])}
+                if "cuda" in devices():
+                    results["cuda"] = in_fresh_process(__file__, "ours", method, "cuda")
                 record(f"calibration, {method}", results)

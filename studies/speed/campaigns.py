@@ -25,7 +25,7 @@ import eorml as eo
 
 BIN = Path(sys.executable).parent
 MPI = [BIN / "mpiexec", "-n", "2"]
-SMOKE, QUICKSTART = ROOT / "pipelines/smoke.toml", ROOT / "pipelines/quickstart.toml"
+SMOKE, STARTER = ROOT / "pipelines/smoke.toml", ROOT / "eorml/pipeline/starter.toml"
 
 
 def arguments(recipe, settings):
@@ -235,7 +235,7 @@ def plan(scratch):
     """Predicted over actual, for whole runs."""
     cases = {
         "smoke": (SMOKE, []),
-        "quickstart": (QUICKSTART, []),
+        "starter, npe": (STARTER, ["inference={method='npe'}"]),
         "21cmFAST, 96³": (
             SMOKE,
             ["sky.cells=96", "sky.box_mpc=192", "campaign.size=16", "calibration.size=2"],

@@ -9,7 +9,7 @@ import json
 import sys
 from statistics import median
 
-from timing import in_fresh_process, peak_gb, record, rounded, seconds
+from timing import devices, in_fresh_process, peak_gb, record, rounded, seconds
 
 KINDS = {"box": {"redshift": 8.0}, "light cone": {"redshift_range": (6.2, 9.0)}}
 
@@ -26,7 +26,8 @@ def measure(engine, kind, cells, threads, mode):
         )
         sky(seed=1)
         return {"peak_gb": peak_gb()}
-    settings = {"fixed": {"N_THREADS": threads}} if engine == "21cmfast" else {"device": "cpu"}
+    device = "cuda" if mode == "cuda" else "cpu"
+    settings = {"fixed": {"N_THREADS": threads}} if engine == "21cmfast" else {"device": device}
     sky = eo.Simulator(engine=engine, cells=cells, box_mpc=2 * cells, **KINDS[kind], **settings)
     if mode == "uncached":
         sky.replace(cache_gb=0)(seed=1)
@@ -51,7 +52,10 @@ def compare(kind, cells, threads):
     )
     ours["uncached_peak_gb"] = in_fresh_process(__file__, "torch", kind, cells, threads, "uncached")
     ratios = {name: rounded(theirs[name] / ours[name]) for name in ("new_seed", "new_theta")}
-    return {"21cmfast": theirs, "torch": ours, "ratio": ratios}
+    results = {"21cmfast": theirs, "torch": ours, "ratio": ratios}
+    if "cuda" in devices():
+        results["cuda"] = in_fresh_process(__file__, "torch", kind, cells, threads, "cuda")
+    return results
 
 
 if __name__ == "__main__":

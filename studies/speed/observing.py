@@ -11,7 +11,7 @@ import sys
 import warnings
 from functools import partial
 
-from timing import in_fresh_process, peak_gb, record, rounded, seconds
+from timing import compared, in_fresh_process, on_cuda, peak_gb, record, rounded, seconds
 
 SHAPES = {"64³": (64, 64, 64), "128³": (128, 128, 128), "64 × 64 × 512 cone": (64, 64, 512)}
 CELL = 2.0
@@ -29,7 +29,7 @@ def cube_of(shape):
         )
     where = {"redshift": 8.0} if shape[2] == shape[0] else {"redshift_range": (6.2, 10)}
     sky = eo.Simulator(engine="torch", cells=shape[0], box_mpc=CELL * shape[0], cache_gb=0, **where)
-    cube = sky(seed=7).section(slice(shape[2]))
+    cube = sky(seed=7).to("cpu").section(slice(shape[2]))
     return eo.Cube(cube.brightness_mk.contiguous(), CELL, cube.redshifts)
 
 
@@ -140,14 +140,6 @@ def peers_of(cube, steps):
     return peers
 
 
-def best(call, budget=1.0):
-    """The fastest of the calls that fit in `budget` seconds."""
-    times = [seconds(call)]
-    while sum(times) < budget and len(times) < 50:
-        times.append(seconds(call))
-    return min(times)
-
-
 def measure(shape):
     cube, steps = cube_of(shape), our_steps()
     first = {name: seconds(step, cube) for name, step in steps.items()}
@@ -155,14 +147,8 @@ def measure(shape):
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         peers = peers_of(cube, steps)
         for name, step in steps.items():
-            ours = best(partial(step, cube))
-            results[name] = {
-                "first_ms": rounded(1e3 * first[name]),
-                "repeated_ms": rounded(1e3 * ours),
-            }
-            if theirs := {peer: best(call) for peer, call in peers.get(name, {}).items()}:
-                results[name]["peers_ms"] = {peer: rounded(1e3 * t) for peer, t in theirs.items()}
-                results[name]["ratio"] = rounded(min(theirs.values()) / ours)
+            results[name] = {"first_ms": rounded(1e3 * first[name])} | on_cuda(step, cube)
+            results[name] |= compared(partial(step, cube), peers.get(name, {}))
     return results
 
 

@@ -19,11 +19,44 @@ ONE_THREAD = dict.fromkeys(
 def seconds(call, *arguments, **named):
     began = time.perf_counter()
     call(*arguments, **named)
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - began
 
 
 def rounded(value):
     return float(f"{value:.3g}")
+
+
+def best(call, budget=1.0):
+    """The fastest of the calls that fit in `budget` seconds."""
+    times = [seconds(call)]
+    while sum(times) < budget and len(times) < 50:
+        times.append(seconds(call))
+    return min(times)
+
+
+def compared(ours, peers, budget=1.0):
+    """Our time and each peer's in ms, and the fastest peer's over ours."""
+    row = {"repeated_ms": rounded(1e3 * best(ours, budget))}
+    if theirs := {name: rounded(1e3 * best(call, budget)) for name, call in peers.items()}:
+        row |= {"peers_ms": theirs, "ratio": rounded(min(theirs.values()) / row["repeated_ms"])}
+    return row
+
+
+def devices():
+    import torch
+
+    return ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
+
+
+def on_cuda(step, cube):
+    """The repeated time of a step, as a column of its row; none without a GPU."""
+    if "cuda" not in devices():
+        return {}
+    moved = cube.to("cuda")
+    step(moved)
+    return {"cuda_ms": rounded(1e3 * best(lambda: step(moved)))}
 
 
 def in_fresh_process(script, *arguments):

@@ -210,6 +210,10 @@ def table(found, ranked, view):
     }
 
 
+def write(results):
+    (OUT / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+
+
 def main(workers):
     summaries, bins = make_summaries(workers)
     best = best_combination(distribution("choice", summaries, sized(10, 1), CHOICE_SEED, workers))
@@ -221,6 +225,7 @@ def main(workers):
         "best_combination": best,
         "rankings": {name: table(found, rankings[name], view) for name, view in VIEWS.items()},
     }
+    write(results)
     for name, file in (("one box", "distribution"), (list(VIEWS)[-1], "two-parameters")):
         eo.plot_fisher_distribution(rankings[name]).savefig(OUT / f"{file}.png", dpi=90)
     alone = [name for name in rankings["one box"] if name in summaries]
@@ -228,7 +233,7 @@ def main(workers):
         [" + ".join(best), *alone[:2], "2D power + IMNN", "2D power", "U-Net maps"]
     )
     results["posteriors"] = check(summaries, [name.split(" + ") for name in leading], workers)
-    (OUT / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    write(results)
 
 
 if __name__ == "__main__":

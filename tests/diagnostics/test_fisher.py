@@ -60,7 +60,9 @@ def test_noise_columns_and_linear_maps_change_nothing(rng):
 def test_noise_alone_gains_almost_nothing_over_the_prior(rng):
     def gain():
         arrays = (rng.standard_normal(shape) for shape in ((100, 20), (2, 30, 20), (2, 30, 20)))
-        return estimate(eo.Differences(*arrays, STEPS)).with_prior(torch.ones(2).double()).logdet()
+        return (
+            estimate(eo.Differences(*arrays, STEPS)).with_prior(torch.ones(2).double())[0].logdet()
+        )
 
     assert np.mean([gain() > 1e-9 for _ in range(100)]) < 0.1
 

@@ -124,6 +124,8 @@ def test_written_cubes_keep_their_filters_and_truth(suffix, tmp_path):
     assert torch.equal(back.neutral_fraction, cube.neutral_fraction)
     assert torch.equal(back.geometry.kept_modes(), cube.geometry.kept_modes())
     assert [one.describe() for one in back.filters] == [one.describe() for one in cube.filters]
+    with pytest.raises(eo.InputError, match="unknown key 'extra'"):
+        eo.read(tmp_path / f"cube{suffix}", key="extra")
 
 
 def waves(x, y, depth):

@@ -58,6 +58,16 @@ def test_with_ska_noise_it_tells_late_from_early_and_beats_the_filtered_map():
     assert within_boxes(probability) > 2 * within_boxes(-observed.brightness_mk) > 0
 
 
+def test_the_coarse_network_tells_the_end_of_reionisation_from_its_middle():
+    sky = SKY.replace(cells=32, box_mpc=160)
+    clean = eo.Cube.stack([sky({"log10_f_esc10": [-1.05, -0.6]}, seed=seed) for seed in (20, 21)])
+    observed = eo.ForwardModel(sky, SKA, WEDGE).observe(clean, seed=0)
+    rebuilt = eo.Reconstructor.pretrained("ska-aa4-coarse")(observed)
+    for cube in (clean, rebuilt):
+        middle, end = cube.brightness_mk.mean((2, 3, 4)).T
+        assert middle.min() > end.max() + 2
+
+
 def test_the_truth_is_not_read_and_a_batch_is_its_members(network, clean):
     filtered = WEDGE(clean)
     scrambled = eo.Cube(

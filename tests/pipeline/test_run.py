@@ -138,7 +138,7 @@ def test_the_demo_runs_resumes_and_serves_new_data(tmp_path, pool):
 
 def test_init_writes_a_valid_recipe_and_overwrites_none(tmp_path):
     assert command("init", cwd=tmp_path).returncode == 0
-    assert eo.Recipe.load(tmp_path / "recipe.toml").rehearse() == 20
+    assert eo.Recipe.load(tmp_path / "recipe.toml").lengths() == {"summary.power": 20}
     (tmp_path / "recipe.toml").write_text("mine")
     assert "exists" in command("init", cwd=tmp_path).stderr
     assert (tmp_path / "recipe.toml").read_text() == "mine"
@@ -252,7 +252,8 @@ def test_a_foreign_folder_is_refused_in_one_line_and_left_alone(tmp_path):
 def test_shipped_recipes_are_valid_even_as_windows_saves_them(recipe, tmp_path):
     (tmp_path / "saved.toml").write_text(recipe.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert eo.Recipe.load(tmp_path / "saved.toml").tables == eo.Recipe.load(recipe).tables
-    assert eo.Recipe.load(recipe).rehearse() > 0
+    (loaded := eo.Recipe.load(recipe)).rehearse()
+    assert loaded.summaries
 
 
 def test_the_plan_predicts_the_disk(finished, monkeypatch):
