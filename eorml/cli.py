@@ -1,5 +1,8 @@
 """The `eorml` command. Each command imports what it needs, so that `--help` is quick."""
 
+import atexit
+import gc
+import os
 import re
 import shlex
 import signal
@@ -290,6 +293,10 @@ def doctor() -> None:
 
 
 def main() -> None:
+    # Full searches for garbage, among torch's and astropy's objects, slow every command.
+    gc.set_threshold(2000, 10, 100)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors then fill faster.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
     try:

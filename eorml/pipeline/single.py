@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from eorml import files, fourier
+from eorml import files
 from eorml.cube import Cube
 from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
@@ -20,6 +20,7 @@ from eorml.instrument.wedge import Wedge
 from eorml.io.cubes import Metadata, examine, require_writable, write
 from eorml.pipeline.toml import overridden
 from eorml.summaries.base import Measurement
+from eorml.summaries.binning import occupied
 from eorml.summaries.kinds import KINDS
 
 TITLES = {"k": "k [1/Mpc]", "k_perp": "k_perp [1/Mpc]", "k_par": "k_par [1/Mpc]"}
@@ -59,7 +60,7 @@ def summarize(cube: Cube, kind: str, settings: Sequence[str]) -> Measurement:
         raise unknown("kind", kind, KINDS)
     given = overridden({}, settings)
     if "k_edges" in KINDS[kind].model_fields and "k_edges" not in given:
-        k = fourier.magnitude(cube.geometry)[cube.geometry.kept_modes()].unique().numpy()
+        k = occupied(cube.geometry)
         k = k[k <= max(np.pi / cube.cell_mpc, k[0])]
         edges = np.geomspace(0.999 * k[0], 1.001 * k[-1], BINS + 1)
         given["k_edges"] = edges[np.append(np.histogram(k, edges)[0] > 0, True)]

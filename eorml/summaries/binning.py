@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
@@ -54,18 +55,29 @@ def bin_of(k: Tensor, edges: tuple[float, ...]) -> Tensor:
     return torch.bucketize(k * (1 + 1e-12), k.new_tensor(edges), right=True) - 1
 
 
-@lru_cache(maxsize=32)
-def binning(
-    geometry: Geometry, edges: tuple[tuple[float, ...], ...], device: torch.device
-) -> Binning:
-    """Spherical bins for one set of edges, or cylindrical ones for edges in k⊥ and k∥."""
+def _rings(geometry: Geometry) -> tuple[Tensor, ...]:
+    """`kept`, `rows` and `starts`, and then the (rings, k∥) number of modes, k⊥ and k∥."""
     k_perp, k_par = fourier.cylindrical(geometry)
     rising, rows = k_perp.flatten().sort(stable=True)
     radii, sizes = rising.unique_consecutive(return_counts=True)
     starts = sizes.cumsum(0) - sizes
     kept = geometry.kept_modes().flatten(0, 1).float()
     modes = _by_ring(kept, rows, starts) * fourier.multiplicity(geometry.shape[2])
-    k_perp, k_par = torch.broadcast_tensors(radii[:, None], k_par)
+    return kept, rows, starts, modes, *torch.broadcast_tensors(radii[:, None], k_par)
+
+
+def occupied(geometry: Geometry) -> np.ndarray:
+    """The distinct |k| of the modes that are kept, rising."""
+    *_, modes, k_perp, k_par = _rings(geometry)
+    return np.unique(k_perp.hypot(k_par).numpy()[modes.numpy() > 0])
+
+
+@lru_cache(maxsize=32)
+def binning(
+    geometry: Geometry, edges: tuple[tuple[float, ...], ...], device: torch.device
+) -> Binning:
+    """Spherical bins for one set of edges, or cylindrical ones for edges in k⊥ and k∥."""
+    kept, rows, starts, modes, k_perp, k_par = _rings(geometry)
     k = (k_perp**2 + k_par**2).sqrt()
     axes = {"k": k} if len(edges) == 1 else {"k_perp": k_perp, "k_par": k_par}
 
@@ -111,7 +123,7 @@ def empty_bins(geometry: Geometry, edges: tuple[float, ...], filled: Tensor) -> 
 
 
 def _reach(geometry: Geometry) -> str:
-    k = fourier.magnitude(geometry)[geometry.kept_modes()].unique()
+    k = occupied(geometry)
     steps = " and ".join(type(step).__name__.lower() for step in geometry.filters)
     where = f"at z = {geometry.redshift:.2f}{f', after the {steps},' if steps else ''}"
     if not len(k):

@@ -67,8 +67,22 @@ def test_noise_alone_gains_almost_nothing_over_the_prior(rng):
     assert np.mean([gain() > 1e-9 for _ in range(100)]) < 0.1
 
 
+def test_a_poorly_known_covariance_widens_a_gain_and_does_not_erase_it(rng):
+    trials = [linear(rng, entries=30, skies=42, pairs=10) for _ in range(100)]
+    found = [
+        estimate(eo.Differences(*data)).with_prior(torch.ones(2).double()) for data, _ in trials
+    ]
+    exact = np.linalg.slogdet(trials[0][1] + np.eye(2))[1]
+    assert (
+        np.mean([abs(total.logdet() - exact) < 2.5 * terms.norm() for total, terms in found]) > 0.9
+    )
+    assert min(total.logdet() for total, _ in found) > exact - 2.5
+
+
 def test_errors_say_whether_simulations_or_information_are_lacking(rng):
     (fiducial, plus, minus, steps), _ = linear(rng)
+    with pytest.raises(eo.InputError, match="rows of fiducial differ in length"):
+        eo.fisher([[1, 2], [3]], plus, minus, steps)
     with pytest.raises(eo.InputError, match="8 fiducial simulations are too few for 6 entries"):
         eo.fisher(fiducial[:8], plus, minus, steps)
     with pytest.raises(
