@@ -10,6 +10,8 @@ from eorml.arrays import as_tensor
 from eorml.campaign.observed import Observed
 from eorml.errors import InputError
 
+WIDEST_STEP = 1.5  # In standard deviations of the data. Past it, curvature passes for information.
+
 
 @dataclass(frozen=True)
 class Picked:

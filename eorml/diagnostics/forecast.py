@@ -65,6 +65,8 @@ class Information:
     """(points, parameters) marginal variances, with the prior."""
     shifts: Tensor
     """(terms, points): independent errors of `gain`, which the shared seeds correlate."""
+    step_sigmas: Tensor
+    """How many standard deviations the largest step moves the summary by; best below 1."""
 
     @property
     def unconstrained(self) -> int:
@@ -116,7 +118,8 @@ class FisherDistribution:
             fields: how many independent skies of the simulated size the survey covers.
             skies, pairs: fewer than were simulated, to show convergence.
         """
-        sigmas = self.prior_sigmas[self.stencil.varied(fixed)]
+        varied = self.stencil.varied(fixed)
+        sigmas, steps = self.prior_sigmas[varied], self.stencil.steps[varied]
         found = [
             estimate(self.stencil.of(*names, point=point, fixed=fixed), skies, pairs).times(fields)
             for point in range(len(self.stencil.points))
@@ -130,6 +133,9 @@ class FisherDistribution:
             totals.logdet() / 2 + sigmas.log().sum(),
             totals.inverse().diagonal(0, 1, 2),
             torch.nn.utils.rnn.pad_sequence(list(shifts)) / 2,
+            ((totals.diagonal(0, 1, 2) - sigmas**-2).clamp(min=0) * steps**2 / fields)
+            .amax(1)
+            .sqrt(),
         )
 
     def ranked(

@@ -13,18 +13,26 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from eorml import seeds
 from eorml.arrays import slabs
-from eorml.campaign.differences import Differences, slopes, whitener
+from eorml.campaign.differences import WIDEST_STEP, Differences, slopes, whitener
 from eorml.errors import InputError
 from eorml.identity import describe, fingerprint
 from eorml.learning import loop
 from eorml.learning.compressor import Architecture, Compressor, map_shape
 from eorml.learning.scaling import Scaling
-from eorml.learning.tables import VALIDATION_SHARE, Batch, Learner, Sampler, some
+from eorml.learning.tables import (
+    VALIDATION_BATCHES,
+    VALIDATION_SHARE,
+    Batch,
+    Learner,
+    Sampler,
+    some,
+)
 
 SKIES_PER_PAIR = 8
 NUMBERS_KEPT = 2**22  # Of a batch, whose activations then take about 1 GB.
 REGULARISATION = 0.1
 DECAY = 3.0
+BESIDE = 0.25  # The share of the covariance that is taken from the simulations at θ ± step.
 
 
 def moped(data: Differences, *, alone: bool = True) -> Compressor:
@@ -100,7 +108,7 @@ def train_imnn(
 
     architecture = Architecture(entries=example.shape[1], outputs=size, width=width, map_shape=maps)
     with seeds.seeded(seeds.derive(seed, 0, "fit")):
-        learner = _Maximiser(architecture.build(), data.steps)
+        learner = _Maximiser(architecture.build(), data)
     # Each row of the arrays has a seed of its own.
     sampler = Sampler(read, seed, *(side.tolist() for side in sides[0]))
     history = loop.train(
@@ -137,9 +145,10 @@ class _Maximiser(Learner):
     batch_size = 256
     learning_rate = 1e-2
 
-    def __init__(self, network: nn.Module, steps: Tensor) -> None:
+    def __init__(self, network: nn.Module, data: Differences) -> None:
         super().__init__(network)
-        self.steps = steps
+        self.steps, self.names = data.steps, data.names or ()
+        self.spans: list[Tensor] = []
 
     def optimizers(self, learning_rate: float) -> list[Optimizer]:
         """Decay restrains the dense layers, which are quick to fit the derivatives' noise."""
@@ -156,9 +165,13 @@ class _Maximiser(Learner):
             learned = torch.cat([recomputed(self.network, x, use_reentrant=False) for x in chunks])
         is_pair, size = batch.known[:, 0] > 0, len(self.steps)
         outputs = torch.cat([learned, batch.known[:, 1:]], 1).double()
-        covariance = outputs[~is_pair].T.cov().view(outputs.shape[1], -1)
+        sides = outputs[is_pair].view(2, size, -1, outputs.shape[1])
+        # Were it judged at θ alone, the network would learn to be still there and leap beside it.
+        beside = (sides - sides.mean(2, keepdim=True)).flatten(0, 2).T.cov()
+        beside = beside * sides.shape[2] / (sides.shape[2] - 1)
+        covariance = outputs[~is_pair].T.cov().lerp(beside, BESIDE).view(outputs.shape[1], -1)
         covariance = covariance + (1e-9 * covariance.diagonal() + 1e-30).diag()
-        each = slopes(outputs[is_pair].view(2, size, -1, outputs.shape[1]), self.steps)
+        each = slopes(sides, self.steps)
         each = each @ torch.linalg.cholesky(covariance).inverse().T
         mean, pairs = each.mean(1), each.shape[1]
         scatter = (each - mean[:, None]).flatten(1)
@@ -167,6 +180,19 @@ class _Maximiser(Learner):
         # To first order this is ln det (plain − bias), and it stays finite while that is not.
         information = plain.logdet() - torch.linalg.solve(plain + bias, bias).trace()
         if not self.training:
+            self._require_small_steps((plain - bias).diagonal().cpu().clamp(min=0).sqrt())
             return -information
         own = covariance[:size, :size]
         return REGULARISATION * (own.trace() - own.logdet()) - information
+
+    def _require_small_steps(self, precisions: Tensor) -> None:
+        """Between distributions that do not overlap, a network can invent any slope."""
+        self.spans = [*self.spans, precisions * self.steps][-VALIDATION_BATCHES:]
+        spans = torch.stack(self.spans).mean(0)
+        if len(self.spans) == VALIDATION_BATCHES and spans.max() > WIDEST_STEP:
+            smaller = zip(self.names, (self.steps / (2 * spans).clamp(min=1)).tolist(), strict=True)
+            raise InputError(
+                f"a step moves the data by {spans.max():.2g} standard deviations, so the network "
+                "would invent information; simulate with steps of about "
+                + ", ".join(f"{name} = {step:.2g}" for name, step in smaller)
+            )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from eorml import files
+from eorml.campaign.differences import WIDEST_STEP
 from eorml.campaign.workers import Workers
 from eorml.diagnostics.forecast import Information, fisher_distribution
 from eorml.identity import describe, fingerprint
@@ -56,7 +57,7 @@ def fisher_results(recipe: Recipe, ranked: Mapping[str, Information]) -> dict[st
     alone = {name: one for name, one in ranked.items() if name in recipe.summary_names}
     leader = next(iter(alone.values()))
     return {
-        "verdict": verdict(alone),
+        "verdict": verdict(alone) + _caveat(alone),
         "points": recipe.fisher.points,
         "parameters": recipe.prior.names,
         "ranking": {name: _row(one, leader) for name, one in ranked.items()},
@@ -80,12 +81,21 @@ def verdict(ranked: Mapping[str, Information]) -> str:
     )
 
 
+def _caveat(ranked: Mapping[str, Information]) -> str:
+    widest = max(float(one.step_sigmas.median()) for one in ranked.values())
+    return (widest > WIDEST_STEP) * (
+        f" But a step moves the data by {widest:.2g} standard deviations, which flatters curved "
+        "summaries such as networks; check with smaller fisher.steps."
+    )
+
+
 def _row(found: Information, leader: Information) -> dict[str, Any]:
     return {
         "median_gain": found.median_gain[0],
         "error": found.median_gain[1],
         "lead_over_best_alone": found.lead_over(leader),
         "unconstrained": found.unconstrained,
+        "step_sigmas": float(found.step_sigmas.median()),
         "median_errors": found.variances.median(0).values.sqrt().tolist(),
         "log_det": [float(value) if value.isfinite() else None for value in found.log_det],
         "log_det_with_prior": found.log_det_with_prior.tolist(),

@@ -26,7 +26,8 @@ def sized(full, quick):
 
 PRIOR = eo.Prior(log10_f_esc10=(-1.6, -0.6), alpha_esc=(-1.0, 0.2), log10_m_turn=(8.0, 9.6))
 FIDUCIAL = {"log10_f_esc10": -1.0, "alpha_esc": -0.5, "log10_m_turn": 8.7}
-STEPS = {"log10_f_esc10": 0.05, "alpha_esc": 0.08, "log10_m_turn": 0.1}
+# Each moves the data by about 0.6 standard deviations. Larger ones flatter the networks.
+STEPS = {"log10_f_esc10": 0.014, "alpha_esc": 0.026, "log10_m_turn": 0.033}
 CELLS = sized(32, 16)
 SKY = eo.Simulator(
     engine="torch", cells=CELLS, box_mpc=5 * CELLS, redshift_range=sized((6.0, 8.905), (7.0, 8.4))
@@ -201,6 +202,7 @@ def table(found, ranked, view):
             "median_gain": one.median_gain,
             "median_log10_det": float(one.log_det.clamp(min=-1e3).median() / np.log(10)),
             "unconstrained": one.unconstrained,
+            "step_sigmas": float(one.step_sigmas.median()),
             "variance_ratio_to_2d_power": one.variance_ratio(ranked["2D power"]),
             "median_gain_from_half_the_pairs": found.of(
                 *name.split(" + "), pairs=PAIRS // 2, **view

@@ -78,6 +78,21 @@ def test_the_hybrid_learns_what_the_given_summary_lacks(rng):
     assert eo.fisher(joined).matrix.item() == pytest.approx(2, rel=0.1)
 
 
+def test_the_imnn_invents_no_information_from_the_size_of_its_steps():
+    def simulations(seed, step):
+        """One measurement of unit error, so that F = 1."""
+        noise = np.random.default_rng(seed).standard_normal((6000, 1))
+        return eo.Differences(
+            noise[:4000], noise[None, 4000:] + step, noise[None, 4000:] - step, [step]
+        )
+
+    short = {"seed": 0, "steps": 300, "progress": False}
+    network = eo.train_imnn(simulations(0, 1.2), **short)
+    assert eo.fisher(network.applied_to(simulations(1, 1.2))).matrix == pytest.approx(1, abs=0.15)
+    with pytest.raises(eo.InputError, match=r"invent information; .* parameter 0 = 0\.[1-5]"):
+        eo.train_imnn(simulations(0, 3), **short)
+
+
 def test_recomputing_in_chunks_gives_the_same_network(monkeypatch):
     data = differences(0, 100, 20)
     whole = eo.train_imnn(data, seed=0, steps=3, progress=False)
