@@ -84,6 +84,8 @@ def fingerprint(description: Any) -> str:
 
 def differences(stored: Any, wanted: Any, path: str = "") -> Iterator[str]:
     """A line for each value that differs between two descriptions."""
+    if all(isinstance(one, list) and one and isinstance(one[0], dict) for one in (stored, wanted)):
+        stored, wanted = dict(enumerate(stored)), dict(enumerate(wanted))
     if isinstance(stored, dict) and isinstance(wanted, dict):
         for key in stored | wanted:
             yield from differences(stored.get(key), wanted.get(key), f"{path}.{key}".lstrip("."))

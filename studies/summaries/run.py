@@ -1,6 +1,6 @@
 """Which summary is most informative, and does reconstructing the wedge help?
 
-    python studies/summaries/run.py [--quick]
+    python studies/summaries/run.py [--quick] [--fisher | --posteriors]
 
 It keeps its work in runs/summaries, and resumes. --quick only shows that every stage runs.
 """
@@ -159,9 +159,8 @@ def best_combination(found):
 
 def check(summaries, groups, workers):
     """The ranking by another route: a posterior for each group, scored on unseen skies."""
-    needed = [name for name in summaries if any(name in group for group in groups)]
     shared = {
-        "summary": eo.Concatenate(*map(summaries.get, needed)),
+        "summary": eo.Concatenate(*summaries.values()),
         "seed": CHECK_SEED,
         "workers": workers,
     }
@@ -171,28 +170,35 @@ def check(summaries, groups, workers):
     unseen = eo.simulate(
         WORK / "unseen", MODEL, PRIOR, size=sized(1000, 20), role="calibration", **shared
     )
-    results = {}
-    for group in groups:
+    scores, variances = {}, {}
+    for name, group in groups.items():
         x, x_unseen = (
-            np.hstack([one.summaries.split(one.parts, 1)[needed.index(name)] for name in group])
+            np.hstack([one.summaries.split(one.parts, 1)[[*summaries].index(n)] for n in group])
             for one in (training, unseen)
         )
-        posterior = eo.fit_posterior(
-            PRIOR,
-            training.parameters,
-            x,
-            sky_seeds=training.seeds,
-            method="nre",
-            ensemble=sized(3, 1),
-            seed=0,
+        settings = {"method": "nre", "ensemble": sized(3, 1), "hidden_features": 32, "seed": 0}
+        fitted = eo.fit_posterior(
+            PRIOR, training.parameters, x, sky_seeds=training.seeds, **settings
         )
-        scores = eo.assess(posterior, unseen.parameters, x_unseen, sky_seeds=unseen.seeds, seed=0)
-        results[" + ".join(group)] = {
-            "log_posterior": scores.log_posterior,
-            "widths": scores.widths.tolist(),
-            "verdict": scores.calibration.verdict,
+        scores[name] = eo.assess(
+            fitted, unseen.parameters, x_unseen, sky_seeds=unseen.seeds, seed=0
+        )
+        variances[name] = fitted.sample(x_unseen, 100, seed=0).var(1).log().mean(1).numpy()
+
+    def row(name, found):
+        lead = (found.log_ratios - scores["2D power"].log_ratios).numpy()
+        ratios = np.exp(variances["2D power"] - variances[name])
+        resampled = np.random.default_rng(0).choice(ratios, (1000, len(ratios)))
+        return {
+            "log_posterior": found.log_posterior,
+            "lead_over_2d_power": [lead.mean(), lead.std() / len(lead) ** 0.5],
+            "variance_ratio_to_2d_power": [np.median(ratios), np.median(resampled, axis=1).std()],
+            "widths": found.widths.tolist(),
+            "calibration": found.calibration.status,
+            "verdict": found.calibration.verdict,
         }
-    return results
+
+    return {name: row(name, found) for name, found in scores.items()}
 
 
 def table(found, ranked, view):
@@ -212,30 +218,25 @@ def table(found, ranked, view):
     }
 
 
-def write(results):
-    (OUT / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+def write(name, results):
+    (OUT / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
 def main(workers):
     summaries, bins = make_summaries(workers)
     best = best_combination(distribution("choice", summaries, sized(10, 1), CHOICE_SEED, workers))
-    found = distribution("score", summaries, POINTS, SCORE_SEED, workers)
     groups = [["2D power", "IMNN"], ["2D power", "hybrid IMNN"], ["2D power", "U-Net maps"], best]
+    if "--fisher" not in sys.argv:
+        named = {" + ".join(group): group for group in [*([name] for name in summaries), *groups]}
+        write("posteriors", check(summaries, named | {"all ten": list(summaries)}, workers))
+    if "--posteriors" in sys.argv:
+        return
+    found = distribution("score", summaries, POINTS, SCORE_SEED, workers)
     rankings = {name: found.ranked(groups, **view) for name, view in VIEWS.items()}
-    results = {
-        "bins": bins,
-        "best_combination": best,
-        "rankings": {name: table(found, rankings[name], view) for name, view in VIEWS.items()},
-    }
-    write(results)
+    tables = {name: table(found, rankings[name], view) for name, view in VIEWS.items()}
+    write("fisher", {"bins": bins, "best_combination": best, "rankings": tables})
     for name, file in (("one box", "distribution"), (list(VIEWS)[-1], "two-parameters")):
         eo.plot_fisher_distribution(rankings[name]).savefig(OUT / f"{file}.png", dpi=90)
-    alone = [name for name in rankings["one box"] if name in summaries]
-    leading = dict.fromkeys(
-        [" + ".join(best), *alone[:2], "2D power + IMNN", "2D power", "U-Net maps"]
-    )
-    results["posteriors"] = check(summaries, [name.split(" + ") for name in leading], workers)
-    write(results)
 
 
 if __name__ == "__main__":

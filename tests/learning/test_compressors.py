@@ -87,8 +87,8 @@ def test_the_imnn_invents_no_information_from_the_size_of_its_steps():
         )
 
     short = {"seed": 0, "steps": 300, "progress": False}
-    network = eo.train_imnn(simulations(0, 1.2), **short)
-    assert eo.fisher(network.applied_to(simulations(1, 1.2))).matrix == pytest.approx(1, abs=0.15)
+    network = eo.train_imnn(simulations(0, 1.4), **short)
+    assert eo.fisher(network.applied_to(simulations(1, 1.4))).matrix == pytest.approx(1, abs=0.15)
     with pytest.raises(eo.InputError, match=r"invent information; .* parameter 0 = 0\.[1-5]"):
         eo.train_imnn(simulations(0, 3), **short)
 
