@@ -19,7 +19,7 @@ def draw(survey, data, replicated, samples, prior, recovered):
         top.hist(prior[:, band], color="#d5d9de", label="prior", **bins)
         top.hist(samples[:, band], histtype="step", color=BLUE, lw=2, label="posterior", **bins)
         z = 2 * REST_MHZ / (low + high) - 1
-        top.set(title=f"{low} to {high} MHz, z = {z:.2f}", xlabel="neutral fraction", ylim=(0, 13))
+        top.set(title=f"{low} to {high} MHz, z = {z:.2f}", xlabel="neutral fraction", ylim=(0, 12))
         for level in (0.68, 0.95):
             span = np.quantile(expected[:, band], [0.5 - level / 2, 0.5 + level / 2], axis=0)
             label = f"{level:.0%} of replicates"

@@ -14,6 +14,7 @@ from pathlib import Path
 import figure
 import numpy as np
 import simulations
+from scipy.special import expit, logit
 from survey import BANDS, Survey, read_tables, with_model_error
 
 import eorml as eo
@@ -22,6 +23,7 @@ HERE = Path(__file__).parent
 NAMES = [f"x_HI_{band}" for band in BANDS]
 TRAINING, UNSEEN, OBSERVATIONS_EACH = 20_000, 600, 2
 SAMPLES, REPLICATES = 20_000, 4
+HALOES = "fixed-halos"  # This template sets the offset, and the other two test it.
 
 
 def trained(work, survey, theta, seeds, power, neutral):
@@ -44,12 +46,34 @@ def trained(work, survey, theta, seeds, power, neutral):
     return eo.Posterior.load(path)
 
 
-def check(posterior, survey, campaigns, *, own):
-    """Coverage of the neutral fractions. Other physics brings its own model error."""
+def inferred(posterior, survey, campaigns, *, own=False):
+    """The true neutral fractions, and samples of them. Other physics brings its own model error."""
     _, seeds, power, neutral = simulations.arrays(campaigns)
     rng = np.random.default_rng(1)
     x = survey.summary(survey.observe(with_model_error(power, rng) if own else power, rng))
-    samples = posterior.sample(x, 1000, seed=0, sky_seeds=seeds)[..., -3:].numpy()
+    return neutral, posterior.sample(x, 1000, seed=0, sky_seeds=seeds)[..., -3:].numpy()
+
+
+def halo_offset(neutral, samples):
+    """How much too neutral the posterior finds skies with haloes, in log odds."""
+    return float(np.median(logit(np.median(samples, 1)) - logit(neutral)))
+
+
+def allowing_for(offset, samples):
+    """A sky of unknown physics has anything from none of that offset to all of it."""
+    shares = np.random.default_rng(3).random((*samples.shape[:-1], 1))
+    return expit(logit(samples) - offset * shares)
+
+
+def intervals(samples):
+    low, median, high = np.quantile(samples, [0.16, 0.5, 0.84], axis=0).tolist()
+    return [
+        {"band_mhz": band, "median": median[i], "low": low[i], "high": high[i]}
+        for i, band in enumerate(BANDS.values())
+    ]
+
+
+def check(neutral, samples):
     low95, low, median, high, high95 = np.quantile(samples, [0.025, 0.16, 0.5, 0.84, 0.975], axis=1)
     scores = {
         "coverage_68": (low <= neutral) & (neutral <= high),
@@ -59,12 +83,10 @@ def check(posterior, survey, campaigns, *, own):
     }
     # A sky's three bands are not independent, so errors are from the scatter between skies.
     results = {
-        name: [round(float(v), 3) for v in (one.mean(), one.mean(1).std(ddof=1) / len(x) ** 0.5)]
+        name: [round(float(v), 3) for v in (one.mean(), one.mean(1).std(ddof=1) / len(one) ** 0.5)]
         for name, one in scores.items()
     }
-    if own:  # Only these truths are drawn from the prior, as SBC needs.
-        results["sbc"] = eo.sbc(neutral, samples, names=NAMES).verdict
-    return {"skies": len(x)} | results, (neutral, low, median, high)
+    return {"skies": len(neutral)} | results, (neutral, low, median, high)
 
 
 def main(arguments, workers):
@@ -75,8 +97,9 @@ def main(arguments, workers):
         simulations.own(work, "training", TRAINING, workers)
     )
     posterior, observed = trained(work, survey, theta, seeds, power, neutral), survey.summary(data)
-    samples = posterior.sample(observed, SAMPLES, seed=0)[:, -3:].numpy()
-    low, median, high = np.quantile(samples, [0.16, 0.5, 0.84], axis=0).tolist()
+    plain = posterior.sample(observed, SAMPLES, seed=0)[:, -3:].numpy()
+    offset = halo_offset(*inferred(posterior, survey, simulations.other(work, HALOES, workers)))
+    samples = allowing_for(offset, plain)
 
     rng = np.random.default_rng(2)
     favoured = eo.replicates(posterior, observed, theta, power).numpy().repeat(REPLICATES, 0)
@@ -87,10 +110,9 @@ def main(arguments, workers):
     )
     results = {
         "case": arguments.case,
-        "neutral_fraction": [
-            {"band_mhz": band, "median": median[i], "low": low[i], "high": high[i]}
-            for i, band in enumerate(BANDS.values())
-        ],
+        "neutral_fraction": intervals(samples),
+        "halo_offset": offset,
+        "without_that_offset": intervals(plain),
         "predictive": {"status": fit.status, "verdict": fit.verdict},
         "familiarity": {name: value.item() for name, value in asdict(familiarity).items()},
         "checks": {},
@@ -101,12 +123,16 @@ def main(arguments, workers):
 
     recovered = {}
     for name in ("simple", *simulations.TEMPLATES):
-        own = name == "simple"
-        if own:
-            campaigns = simulations.own(work, "calibration", UNSEEN, workers)
+        if name == "simple":  # Only these truths are drawn from the prior, as SBC needs.
+            unseen = simulations.own(work, "calibration", UNSEEN, workers)
+            truth, draws = inferred(posterior, survey, unseen, own=True)
+            extra = {"sbc": eo.sbc(truth, draws, names=NAMES).verdict}
         else:
-            campaigns = simulations.other(work, name, workers)
-        results["checks"][name], recovered[name] = check(posterior, survey, campaigns, own=own)
+            truth, draws = inferred(posterior, survey, simulations.other(work, name, workers))
+            extra = {"without_the_offset": check(truth, draws)[0]}
+            draws = allowing_for(offset, draws)
+        scores, recovered[name] = check(truth, draws)
+        results["checks"][name] = scores | extra
         (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
         drawn = figure.draw(survey, data, replicated, samples, neutral, recovered)
         drawn.savefig(out / "result.png", dpi=90)
