@@ -101,7 +101,7 @@ def recipes() -> str:
 def prose(docstring: str | None) -> str:
     """As Markdown: arguments become a list, and examples a block."""
     text, _, arguments = inspect.cleandoc(docstring or "").partition("\n\nArgs:\n")
-    text = re.sub(r"(?ms)^(>>>.*?)(?=\n\n|\Z)", r"```pycon\n\1\n```", text)
+    text = re.sub(r"(?ms)^(>>>.*?)(?=\n\n|\Z)", r"```text\n\1\n```", text)
     items = re.findall(r"(?ms)^    (\w[\w, ]*): (.*?)(?=^    \w|\Z)", arguments)
     listed = "\n".join(f"- `{name}`: {' '.join(meaning.split())}" for name, meaning in items)
     return f"{text}\n\n{listed}".strip()

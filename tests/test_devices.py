@@ -137,7 +137,10 @@ def test_estimators(gpu, method, rng, tmp_path):
 @pytest.mark.parametrize("shape", [(6,), (4, 4, 8)])
 def test_compressors(gpu, shape, rng):
     skies, noise = (torch.from_numpy(rng.normal(size=(n, *shape))).float() for n in (200, 40))
-    arrays, theta = (skies, 1.1 * noise[None] + 1, 0.9 * noise[None] - 1), skies.flatten(1)[:, :1]
+    arrays, theta = (
+        (skies, 1.01 * noise[None] + 0.05, 0.99 * noise[None] - 0.05),
+        skies.flatten(1)[:, :1],
+    )
     found = {}
     for name in ("cpu", "cuda"):
         data = eo.Differences(*(one.to(name) for one in arrays), [1.0])

@@ -62,7 +62,7 @@ def _curves(measurement: Measurement) -> _Curves:
             )
         case "maps":
             return _Curves("depth_mpc", "line of sight [Mpc]", "mean δT$_b$ [mK]")
-    return _Curves(None, "entry", "value")
+    return _Curves(None, "entry", "value [the summary's own units]")
 
 
 def plot_summary(measurement: Measurement, band: np.ndarray | None = None) -> Figure:

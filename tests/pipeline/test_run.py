@@ -109,7 +109,7 @@ def test_the_demo_runs_resumes_and_serves_new_data(tmp_path, pool):
     demo = ROOT / "pipelines/quickstart.toml"
     small = (
         *("sky.cells=16", "sky.box_mpc=80", "sky.fixed.DIM=32", "mock.engine=torch"),
-        *("campaign.size=40", "calibration.size=3", "inference.max_epochs=3", "mock.samples=200"),
+        *("campaign.size=42", "calibration.size=3", "inference.max_epochs=3", "mock.samples=200"),
         *("summary.power.k_edges=[0.1, 0.65]", "fisher={points=2, skies=20, pairs=3}"),
         *(f"summary.imnn.{key}" for key in ("skies=75", "pairs=15", "training_steps=3")),
     )

@@ -24,7 +24,8 @@ each = pytest.mark.parametrize("summary", ALL, ids=lambda summary: summary.kind)
 
 
 def test_these_are_all_that_a_recipe_can_name():
-    assert {summary.kind for summary in ALL} | {"custom", "compressor"} == set(SUMMARIES)
+    wrappers = {"custom", "compressor", "reconstructed", "imnn"}
+    assert {summary.kind for summary in ALL} | wrappers == set(SUMMARIES)
 
 
 @each
