@@ -118,7 +118,7 @@ def _show(results: dict[str, Any], out: Path) -> None:
         if failed := len(campaign["failures"]):
             print(f"{failed} of {campaign['size']} {role} simulations failed.")
     print(results["calibration"]["verdict"])
-    if results["predictive"]["status"] == "failed":
+    if results["predictive"]["status"] != "passed":
         print(results["predictive"]["verdict"])
     if results["fisher"]:
         print(results["fisher"]["verdict"])

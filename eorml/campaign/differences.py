@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,10 +29,16 @@ class Picked:
     def __getitem__(self, key: Any) -> Tensor:
         return self.table[self.rows[key]][..., self.columns]
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
 
 @dataclass(frozen=True)
 class Differences:
-    """The arrays may be memory-mapped. Their last axis may also be the three axes of maps."""
+    """Simulations for one Fisher matrix. `skies()` and `pairs()` read them as tensors.
+
+    The arrays may be memory-mapped. Their last axis may also be the three axes of maps.
+    """
 
     fiducial: Any
     """(skies, entries) at θ."""
@@ -74,6 +81,14 @@ class Differences:
         """(2, parameters, pairs, entries): plus, and then minus."""
         sides = [as_tensor(getattr(self, name)[:, rows], name) for name in ("plus", "minus")]
         return torch.stack(sides).flatten(3).cpu()
+
+
+def require_differences(value: Any, what: str) -> None:
+    if not isinstance(value, Differences):
+        raise InputError(
+            f"{what} must be Differences, not {type(value).__name__}; make them with "
+            "simulate_differences(...).of(), or Differences(fiducial, plus, minus, steps)"
+        )
 
 
 def slopes(pairs: Tensor, steps: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ class Stencil:
             dict(zip(self.summaries, columns, strict=True)),
             names or (*self.summaries,),
         )
-        for name in set(names) - by_name.keys():
+        for name in set(map(str, names)) - by_name.keys():
             raise unknown("summary", name, by_name)
         wanted, (count, size) = torch.cat([by_name[name] for name in names]), self.points.shape
         skies = _rows(self.fiducial).view(-1, count)[:, point]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eorml.campaign.differences import Differences, slopes, whitener
+from eorml.campaign.differences import Differences, require_differences, slopes, whitener
 from eorml.errors import InputError
 
 FEWEST_PAIRS = 3
@@ -110,7 +110,9 @@ def fisher(
             noise in the derivatives, both of which favour long summaries.
     """
     data = fiducial
-    if not isinstance(data, Differences):
+    if plus is None:
+        require_differences(data, "an only argument")
+    else:
         data = Differences(fiducial, plus, minus, steps, tuple(names or ()))
     rows = data.skies()
     rows = rows[(rows != rows.round()).sum(1) > 2]  # Counts and zeros may repeat by chance.

@@ -18,7 +18,7 @@ from eorml.cube import Cube
 from eorml.diagnostics.fisher import Fisher, estimate, fisher
 from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel, Sky
-from eorml.prior import Prior
+from eorml.prior import Prior, rows_of
 
 STEP_SIGMAS = 1 / 6
 
@@ -39,6 +39,8 @@ def forecast(
         step_scales: multiples of the steps to try as well, for `by_step`.
         settings: `at`, `skies`, `pairs` and `seed`, as for `simulate_differences`.
     """
+    if rows_of(settings.get("at"))[1]:
+        raise InputError("a forecast is `at` one θ; for several, use fisher_distribution")
     with Workers.of(workers) as started:
         if not started.is_root:
             return None
@@ -142,6 +144,8 @@ class FisherDistribution:
         self, combinations: Sequence[Sequence[str]] = (), **settings: Any
     ) -> dict[str, Information]:
         """Each summary alone, and these combinations, the best first. `settings` go to `of`."""
+        if any(isinstance(group, str) for group in combinations):
+            raise InputError(f"give each combination as a list, as in [{list(combinations)}]")
         groups = [*([name] for name in self.stencil.summaries), *combinations]
         found = {" + ".join(group): self.of(*group, **settings) for group in groups}
         return dict(sorted(found.items(), key=lambda item: -item[1].median_gain[0]))

@@ -20,6 +20,7 @@ from eorml.geometry import Geometry
 from eorml.record import NonNegative, Positive, Record
 
 OVERLAP = 4  # How many of the rolling windows cover each slice.
+LEAST_OUTSIDE = 0.5  # Soft edges, ours or a user's, leave some of the variance inside the wedge.
 
 
 class Wedge(Record):
@@ -76,6 +77,15 @@ class Wedge(Record):
             )
             filtered = torch.fft.irfftn(modes, grid.shape, dim=fourier.SPACE)
         return cube.with_brightness(filtered, filtered_by=self)
+
+    def require_applied(self, cube: Cube) -> None:
+        """Refuse data that are said to have had this wedge, if most of their power is inside it."""
+        before, after = (float(one.brightness_mk.var()) for one in (cube, self(cube)))
+        if after < LEAST_OUTSIDE * before:
+            raise InputError(
+                f"{1 - after / before:.0%} of these data's variance lies inside the wedge, so they "
+                "have not had it; have it applied instead"
+            )
 
 
 def _require_modes(kept: Tensor, grid: Geometry) -> None:

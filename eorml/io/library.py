@@ -1,5 +1,6 @@
 """A folder of cubes from any simulator, with a table of their parameters."""
 
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,10 +11,12 @@ from pydantic import Field, PrivateAttr, model_validator
 from eorml import seeds
 from eorml.cube import Cube
 from eorml.errors import InputError
-from eorml.identity import describe, fingerprint
+from eorml.identity import fingerprint
 from eorml.io.cubes import Metadata, examine
 from eorml.prior import Prior
 from eorml.textfiles import TextTable, read_table
+
+PIECES, PIECE_BYTES = 16, 4096
 
 
 class Library(Metadata):
@@ -30,6 +33,7 @@ class Library(Metadata):
 
     _text: TextTable = PrivateAttr()
     _files: list[Path] = PrivateAttr()
+    _digest: str = PrivateAttr()
     _seeds: np.ndarray = PrivateAttr()
     _roles: dict[str, np.ndarray] = PrivateAttr()
 
@@ -45,6 +49,7 @@ class Library(Metadata):
                 raise InputError(f"{self.table}, line {line}: there is no file {path}")
         if len(set(self._files)) < len(self._files):
             raise InputError(f"{self.table} names a file twice; keep one row for each")
+        self._digest = fingerprint([list(text.rows.values()), list(map(_glimpse, self._files))])
         if ("seed" in text.header) == self.independent:
             raise InputError(
                 f"give {self.table} a column `seed`, so that cubes of the same initial conditions "
@@ -89,9 +94,8 @@ class Library(Metadata):
         examine(self._files[0], self)
 
     def describe(self) -> dict[str, Any]:
-        """Another table, or cubes of other sizes, count as a change; moving the folder does not."""
-        contents = [list(self._text.rows.values()), [path.stat().st_size for path in self._files]]
-        return super().describe() | {"table": fingerprint(describe(contents))}
+        """Another table, or other cubes, count as a change; moving the folder does not."""
+        return super().describe() | {"table": self._digest}
 
     def _columns(self, names: Any, rows: Any = None) -> np.ndarray:
         for name in names:
@@ -100,3 +104,13 @@ class Library(Metadata):
                     f"{self.table} has no column {name}, only {', '.join(self._text.header)}"
                 )
         return self._text.numbers([self._text.header.index(name.lower()) for name in names], rows)
+
+
+def _glimpse(path: Path) -> tuple[int, int]:
+    """A file's size, and a checksum of pieces from all along it. Whole libraries are too large."""
+    size, checksum = path.stat().st_size, 0
+    with path.open("rb") as file:
+        for start in range(0, size, max(PIECE_BYTES, size // PIECES)):
+            file.seek(start)
+            checksum = zlib.crc32(file.read(PIECE_BYTES), checksum)
+    return size, checksum

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from eorml import files, seeds
 from eorml.arrays import as_tensor, slabs
-from eorml.campaign.differences import Differences
+from eorml.campaign.differences import Differences, require_differences
 from eorml.campaign.observed import Observed
 from eorml.cube import Cube
 from eorml.errors import InputError
 from eorml.forward import require_unseen_by
-from eorml.identity import describe, fingerprint
+from eorml.identity import describe, differences, fingerprint
 from eorml.learning.encoder import Recurrent, embedding
 from eorml.learning.scaling import Scaling
 from eorml.record import Count, Record
@@ -94,7 +94,15 @@ class Compressor:
 
     def applied_to(self, data: Differences) -> Differences:
         """The compressed simulations, for `fisher`. Those that it was trained on are refused."""
+        require_differences(data, "data")
         self.require_unseen(data.sky_seeds)
+        stored, given = (
+            {"summary": describe(one.summary), "observed": one.observed and asdict(one.observed)}
+            for one in (self, data)
+        )
+        known = {key: value for key, value in given.items() if value and stored[key]}
+        if changed := list(differences(stored, stored | known)):
+            raise InputError("the compressor was trained on other data:\n" + "\n".join(changed[:6]))
         if fingerprint(describe(data.skies(slice(1)).double())) == self.history.get("first_sky"):
             raise InputError("the compressor was trained on these simulations; score it on others")
         step = math.ceil(2**22 / self.architecture.entries)

@@ -13,7 +13,13 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from eorml import seeds
 from eorml.arrays import slabs
-from eorml.campaign.differences import WIDEST_STEP, Differences, slopes, whitener
+from eorml.campaign.differences import (
+    WIDEST_STEP,
+    Differences,
+    require_differences,
+    slopes,
+    whitener,
+)
 from eorml.errors import InputError
 from eorml.identity import describe, fingerprint
 from eorml.learning import loop
@@ -41,6 +47,7 @@ def moped(data: Differences, *, alone: bool = True) -> Compressor:
     This keeps all of a summary's Fisher information there (Heavens et al. 2000). Unless
     `alone` is false, the summary must constrain every parameter.
     """
+    require_differences(data, "data")
     fiducial = data.skies()
     if len(fiducial) < fiducial.shape[1] + 5:
         raise InputError(
@@ -76,17 +83,22 @@ def train_imnn(
 
     Args:
         data: vectors, or maps, which get a convolutional network. A fifth is held out.
-        adds_to: another summary of the same simulations. The network then learns only what
-            that one lacks (Makinen et al. 2024), and is meant to be used beside it.
+        adds_to: the `Differences` of another summary of the same simulations. The network then
+            learns only what that one lacks (Makinen et al. 2024), and is for use beside it.
         settings: the fields of `Schedule`. `batch_size` skies, and a pair for every eight, give
             each step's Fisher matrix; memory does not grow with it beyond holding their data.
     """
+    require_differences(data, "data")
     settings = {"steps": 600, "validate_every": 50} | settings
     schedule = loop.Schedule(**settings)
     size, counts = len(data.steps), (data.fiducial.shape[0], data.plus.shape[1])
     require_enough(*counts, size)
-    if adds_to and (adds_to.fiducial.shape[0], adds_to.plus.shape[1]) != counts:
-        raise InputError("adds_to must hold another summary of the same simulations")
+    if adds_to is not None:
+        require_differences(adds_to, "adds_to")
+        seen = (set(np.asarray(one.sky_seeds).tolist()) for one in (data, adds_to))
+        other_skies = len({frozenset(one) for one in seen if one}) > 1
+        if other_skies or (adds_to.fiducial.shape[0], adds_to.plus.shape[1]) != counts:
+            raise InputError("adds_to must hold another summary of the same simulations")
     sides = [np.split(np.arange(n), [round(n * (1 - VALIDATION_SHARE))]) for n in counts]
     maps = map_shape(data.summary, data.fiducial.shape[1:])
     example = data.skies(slice(min(len(sides[0][0]), 512)))

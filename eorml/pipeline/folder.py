@@ -72,9 +72,17 @@ def status(path: Path) -> list[str]:
     """How far the run or campaign in `path` has got, as lines of text. It may be running."""
     if (path / store.MANIFEST).exists():
         return [_activity(path), *_progress("simulations", path)]
+    stencils = [
+        line
+        for owner in (learned.FOLDER, FISHER)
+        for manifest in sorted(path.glob(f"{owner}/*/*/{store.MANIFEST}"))
+        for line in _progress(f"{owner} {manifest.parent.name.split('-')[0]}", manifest.parent)
+    ]
     if not (path / RUN_FILE).exists():
+        if stencils:
+            return [_activity(path), *stencils]
         raise InputError(f"{path} holds no run; give the folder that was passed as --out")
-    run, lines = files.read_json(path / RUN_FILE, "run"), [_activity(path)]
+    run, lines = files.read_json(path / RUN_FILE, "run"), [_activity(path), *stencils]
     for name, folder in run["campaigns"].items():
         lines += _progress(name, path / folder)
     if not (path / RESULTS).exists():

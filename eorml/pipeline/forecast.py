@@ -16,31 +16,28 @@ from eorml.pipeline.plan import require_memory
 from eorml.pipeline.recipe import Recipe
 
 CLEAR_LEAD = 2  # Standard errors.
+ROUGH_NATS = 0.5
 
 
 def forecast(path: Path, out: Path, overrides: Sequence[str], workers: Workers) -> dict[str, Any]:
     """The comparison alone, with no posterior."""
-    from eorml.report.fisher_plots import plot_fisher_distribution
-
     recipe = Recipe.load(path, overrides)
     require_memory(recipe, workers.on_this_node)
     recipe.require_fisher(recipe.lengths())
     with names.claim(out):
         recipe = with_networks(recipe, out, workers, progress=True)
-        ranked = rank(recipe, out, workers, progress=True)
-        content = fisher_results(recipe, ranked) | {"recipe": describe(recipe.tables)}
-        plot_fisher_distribution(ranked).savefig(image := io.BytesIO(), format="png", dpi=130)
-        files.write_bytes(out / f"{names.FISHER}.png", image.getvalue())
-        files.write_json(out / f"{names.FISHER}.json", "fisher", content)
-    return content
+        return fisher_results(recipe, rank(recipe, out, workers, progress=True))
 
 
 def rank(recipe: Recipe, out: Path, workers: Workers, progress: bool) -> dict[str, Information]:
+    """Also writes fisher.json and its figure."""
+    from eorml.report.fisher_plots import plot_fisher_distribution
+
     settings = recipe.fisher
     identity = describe(
         [recipe.sky, recipe.steps, recipe.summary, recipe.prior, recipe.seed, settings.points]
     )
-    return fisher_distribution(
+    ranked = fisher_distribution(
         out / names.FISHER / fingerprint(identity),
         recipe.model,
         dict(zip(recipe.summary_names, recipe.summaries.values(), strict=True)),
@@ -51,13 +48,18 @@ def rank(recipe: Recipe, out: Path, workers: Workers, progress: bool) -> dict[st
         **recipe.campaign.limits,
         **settings.model_dump(exclude={"combinations"}),
     ).ranked(settings.combinations)
+    plot_fisher_distribution(ranked).savefig(image := io.BytesIO(), format="png", dpi=130)
+    files.write_bytes(out / f"{names.FISHER}.png", image.getvalue())
+    content = fisher_results(recipe, ranked) | {"recipe": describe(recipe.tables)}
+    files.write_json(out / f"{names.FISHER}.json", "fisher", content)
+    return ranked
 
 
 def fisher_results(recipe: Recipe, ranked: Mapping[str, Information]) -> dict[str, Any]:
     alone = {name: one for name, one in ranked.items() if name in recipe.summary_names}
     leader = next(iter(alone.values()))
     return {
-        "verdict": verdict(alone) + _caveat(alone),
+        "verdict": verdict(alone) + caveats(ranked),
         "points": recipe.fisher.points,
         "parameters": recipe.prior.names,
         "ranking": {name: _row(one, leader) for name, one in ranked.items()},
@@ -81,12 +83,19 @@ def verdict(ranked: Mapping[str, Information]) -> str:
     )
 
 
-def _caveat(ranked: Mapping[str, Information]) -> str:
-    widest = max(float(one.step_sigmas.median()) for one in ranked.values())
-    return (widest > WIDEST_STEP) * (
-        f" But a step moves the data by {widest:.2g} standard deviations, which flatters curved "
-        "summaries such as networks; check with smaller fisher.steps."
-    )
+def caveats(ranked: Mapping[str, Information]) -> str:
+    text = ""
+    if (widest := max(float(one.step_sigmas.median()) for one in ranked.values())) > WIDEST_STEP:
+        text += (
+            f" A step moves the data by {widest:.2g} standard deviations, which flatters curved "
+            "summaries such as networks; check with smaller fisher.steps."
+        )
+    if noisy := [name for name, one in ranked.items() if one.median_gain[1] > ROUGH_NATS]:
+        text += (
+            f" The gain of {', '.join(map(repr, noisy))} is rough, and may be too low; raise "
+            "fisher.pairs and fisher.points."
+        )
+    return text
 
 
 def _row(found: Information, leader: Information) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from eorml.campaign.campaign import RUN_FILE, Campaign
 from eorml.cube import Cube
 from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
-from eorml.identity import describe
+from eorml.identity import describe, fingerprint
 from eorml.inference.posterior import Posterior
 from eorml.io.cubes import Metadata, examine, is_cube
 from eorml.io.spectra import read_power
@@ -48,7 +48,17 @@ def infer(
         options: those of `read`, or for a table those of `read_power`.
     """
     folder, posterior, stored = _finished(Path(run))
-    recipe, name = folder.recipe, "cube" if isinstance(data, Cube) else Path(data).name
+    recipe = folder.recipe
+    if isinstance(data, Cube):
+        name = source = f"cube-{fingerprint(describe(data.brightness_mk))}"
+    else:
+        name, source = Path(data).name, str(Path(data).resolve())
+    if out is None:
+        out = folder.path / "observations" / name
+        if (earlier := out / paths.RESULTS).exists():
+            other = files.read_json(earlier, "results")["data"]["source"]
+            if other != source:
+                raise InputError(f"{out} holds the results for {other}; choose an `out`")
     campaigns = {role: Campaign.open(folder.summaries(role)) for role in recipe.campaigns()}
     if isinstance(data, Cube) or is_cube(Path(data)):
         cube, recorded = (
@@ -63,11 +73,12 @@ def infer(
         measurement = recipe.summary(observed)
     else:
         stages, measurement = {}, _tabulated(folder, campaigns["mock"], Path(data), options)
-    out = Path(out or folder.path / "observations" / name)
+    out = Path(out)
     if (out / RUN_FILE).exists():
         raise InputError("that would overwrite a run's own results; choose another `out`")
     with files.claim(out, paths.RESULTS):
-        content = stored | {"mock": None, "data": {"name": name, "steps_applied": list(stages)[1:]}}
+        about = {"name": name, "source": source, "steps_applied": list(stages)[1:]}
+        content = stored | {"mock": None, "data": about}
         return answer(out, recipe, posterior, campaigns, Observation(measurement, stages), content)
 
 
@@ -111,6 +122,8 @@ def _observed(recipe: Recipe, cube: Cube, state: str) -> dict[str, Cube]:
     for step in done * (not cube.filters):
         if hasattr(step, "kept_modes"):
             cube = cube.with_brightness(cube.brightness_mk, filtered_by=step)
+    if state == "filtered" and "wedge" in recipe.steps:
+        recipe.steps["wedge"].require_applied(cube)
     cubes = ForwardModel(recipe.sky, *rest.values()).stages(cube.observed(), seed=recipe.seed)
     return dict(zip(("your data", *rest), cubes, strict=True))
 

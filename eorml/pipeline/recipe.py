@@ -203,7 +203,7 @@ class Recipe:
         entries_of = dict(zip(names, lengths.values(), strict=False))
         with within("fisher"):
             if isinstance(self.sky, Library):
-                raise InputError("a library has no skies at chosen θ; leave the table out")
+                raise InputError("a library has no skies at chosen θ, as a forecast needs")
             steps_for(self.prior, self.fisher.steps)
             for group in [*([name] for name in names), *self.fisher.combinations]:
                 for name in set(group) - set(names):

@@ -90,6 +90,9 @@ def reconstruct(cube: Cube, weights: str | None, out: Path) -> float:
     had = {type(step) for step in cube.filters}
     if Wedge not in had:
         raise InputError("give the `wedge` that these data have had, or with `apply` one to apply")
+    for step in cube.filters:
+        if isinstance(step, Wedge):
+            step.require_applied(cube)
     shipped = "ska-aa4" if Telescope in had else "noiseless"
     network = Reconstruction(weights=weights or shipped).load()
     rebuilt, probability = network.reconstruct(cube)

@@ -9,7 +9,8 @@ from matplotlib.lines import Line2D
 from scipy import stats
 
 from eorml.diagnostics.fisher import Fisher
-from eorml.diagnostics.forecast import Information
+from eorml.diagnostics.forecast import FisherDistribution, Information
+from eorml.errors import InputError
 from eorml.report.labels import BLUE, COLOURS, label
 
 
@@ -18,7 +19,11 @@ def plot_ellipses(
 ) -> Figure:
     """The 68% and 95% regions of one forecast, or of several by name, around the point `at`."""
     named = forecasts if isinstance(forecasts, Mapping) else {"": forecasts}
+    if not all(isinstance(one, Fisher) for one in named.values()):
+        raise InputError("give one Fisher matrix, or a dict of several by name")
     names = next(iter(named.values())).names
+    if at is not None and not (isinstance(at, Mapping) and at.keys() >= set(names)):
+        raise InputError(f"`at` must be a dict with {', '.join(names)}")
     centre = np.array([float(at[name]) if at else 0.0 for name in names])
     reach = 3 * np.max([one.errors.numpy() for one in named.values()], axis=0)
     figure = Figure((1.5 + 2.2 * len(names),) * 2, layout="constrained")
@@ -51,16 +56,17 @@ def plot_ellipses(
     return figure
 
 
-def plot_fisher_distribution(summaries: Mapping[str, Information]) -> Figure:
+def plot_fisher_distribution(found: FisherDistribution | Mapping[str, Information]) -> Figure:
     """Each summary's information at every point, with its median and quartiles."""
+    summaries = found if isinstance(found, Mapping) else found.ranked()
     figure = Figure((11, 1.3 + 0.45 * len(summaries)), layout="constrained")
     plain, with_prior = figure.subplots(1, 2, sharey=True)
     shown: dict[Any, list[float]] = {plain: [], with_prior: []}
-    for row, found in enumerate(summaries.values()):
-        spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(found.gain))
+    for row, one in enumerate(summaries.values()):
+        spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(one.gain))
         for axis, values in (
-            (plain, found.log_det.numpy() / np.log(10)),
-            (with_prior, found.gain.numpy()),
+            (plain, one.log_det.numpy()),
+            (with_prior, one.gain.numpy()),
         ):
             axis.plot(values, row + spread, ".", color=BLUE, alpha=0.35, markersize=4)
             # Unconstrained points count in the quartiles, which then run off the left edge.
@@ -68,10 +74,10 @@ def plot_fisher_distribution(summaries: Mapping[str, Information]) -> Figure:
             axis.plot([low, high], [row, row], color="black", scalex=False)
             axis.plot(middle, row, "|", color="black", markersize=14, mew=2, scalex=False)
             shown[axis].extend(values[np.isfinite(values)])
-        if found.unconstrained:
+        if one.unconstrained:
             where = plain.get_yaxis_transform()
             plain.text(
-                0.01, row, f"← {found.unconstrained}", transform=where, va="bottom", fontsize=9
+                0.01, row, f"← {one.unconstrained}", transform=where, va="bottom", fontsize=9
             )
     plain.set_yticks(range(len(summaries)), list(summaries), parse_math=False)
     plain.set_ylim(len(summaries) - 0.5, -0.5)
@@ -79,6 +85,6 @@ def plot_fisher_distribution(summaries: Mapping[str, Information]) -> Figure:
         low, high = min(finite, default=0), max(finite, default=0)
         margin = 0.04 * (high - low) or 1
         axis.set_xlim(low - margin * (4 if axis is plain else 1), high + margin)
-    plain.set_xlabel("log$_{10}$ det F (← points with an unconstrained direction)")
+    plain.set_xlabel("ln det F (← points with an unconstrained direction)")
     with_prior.set_xlabel("½ ln det (1 + F × prior covariance) [nats]")
     return figure

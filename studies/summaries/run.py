@@ -206,7 +206,9 @@ def table(found, ranked, view):
         name: {
             "entries": found.stencil.of(*name.split(" + ")).fiducial.shape[1],
             "median_gain": one.median_gain,
-            "median_log10_det": float(one.log_det.clamp(min=-1e3).median() / np.log(10)),
+            "median_log_det": float(middle)
+            if (middle := one.log_det.median()).isfinite()
+            else None,
             "unconstrained": one.unconstrained,
             "step_sigmas": float(one.step_sigmas.median()),
             "variance_ratio_to_2d_power": one.variance_ratio(ranked["2D power"]),

@@ -8,7 +8,7 @@ from support import BIN, command, gaussian_information
 import eorml as eo
 from eorml import fourier
 from eorml.diagnostics.fisher import estimate
-from eorml.pipeline.forecast import verdict
+from eorml.pipeline.forecast import caveats, verdict
 
 STEPS = np.array([0.1, 0.2])
 
@@ -176,6 +176,7 @@ def test_leads_have_honest_errors_and_known_parameters_drop_out(pool, tmp_path):
     )
     assert abs(lead - np.log(2)) < 3 * error < 0.3 and abs(ratio[0] - 2) < 3 * ratio[1] < 0.6
     np.testing.assert_allclose(ranked["all"].step_sigmas, 4.8 * 8, rtol=0.1)
+    assert "smaller fisher.steps" in caveats(ranked) and "rough" not in caveats(ranked)
     assert verdict(ranked).startswith("'all' wins")
     assert "tied" in verdict({name: one for name, one in ranked.items() if name != "all"})
     np.testing.assert_allclose(ranked["all"].variances[:, 0], 2 / 32, rtol=0.2)
@@ -200,3 +201,4 @@ def test_the_command_ranks_summaries_under_mpi(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert list(json.loads((tmp_path / "out/fisher.json").read_text())["ranking"])[-1] == "low"
+    assert "fisher fiducial: 180 of 180" in command("status", "out", cwd=tmp_path).stdout

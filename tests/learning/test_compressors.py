@@ -142,3 +142,27 @@ def test_a_recurrent_compressor_is_a_summary_that_knows_its_limits(pool, tmp_pat
         compressor(white((4, 4, 16), cone=True))
     with pytest.raises(eo.InputError, match=r"had 4 × 4 × 16 cells .* have 8 × 8 × 16"):
         compressor(wedge(white((8, 8, 16), cone=True)))
+
+
+def test_simulations_of_another_kind_are_refused(pool, tmp_path):
+    def around(name, sky, summary, seed):
+        at, sizes = {"slope": 1.0}, {"skies": 50, "pairs": 15, "workers": pool, "progress": False}
+        return eo.simulate_differences(
+            tmp_path / name, sky, summary, at=at, steps={"slope": 0.05}, seed=seed, **sizes
+        )
+
+    power = eo.PowerSpectrum1D(k_edges=[0.1, 0.3, 0.6])
+    training, test = around("training", SKY, power, 0), around("test", SKY, power, 1).of()
+    compressor = eo.moped(training.of())
+    assert np.asarray(compressor.applied_to(test).fiducial).shape == (50, 1)
+    assert np.asarray(test.plus).shape == (1, 15, 2)
+    with pytest.raises(eo.InputError, match="dimensionless: stored true, now false"):
+        compressor.applied_to(around("units", SKY, power.replace(dimensionless=False), 1).of())
+    with pytest.raises(eo.InputError, match=r"observed\.low"):
+        compressor.applied_to(around("grid", SKY.replace(cells=8), power, 1).of())
+    with pytest.raises(eo.InputError, match="of the same simulations"):
+        eo.train_imnn(training.of(), adds_to=test, seed=0)
+    with pytest.raises(eo.InputError, match="must be Differences, not Stencil"):
+        eo.moped(training)
+    with pytest.raises(eo.InputError, match="one θ"):
+        eo.forecast(tmp_path, SKY, power, at={"slope": [1, 2]}, steps={"slope": 0.1})

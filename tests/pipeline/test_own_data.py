@@ -1,5 +1,7 @@
 """From a folder of a user's cubes to the posterior of their observation."""
 
+import shutil
+
 import numpy as np
 import pytest
 from support import command
@@ -73,3 +75,30 @@ def test_a_cube_and_its_table_give_one_posterior(home):
     other = eo.Wedge(angle_deg=40)(eo.read(home / "mine.npy", **BARE))
     with pytest.raises(eo.InputError, match=r"angle_deg: stored 30\.0, now 40\.0"):
         eo.infer(home / "run", other)
+
+
+def test_a_namesake_does_not_overwrite_an_observation(home):
+    for folder in ("first", "second"):
+        (home / folder).mkdir()
+        np.save(home / folder / "same.npy", sky(2, 998))
+    for _ in range(2):
+        eo.infer(home / "run", home / "first/same.npy", state="clean", **BARE)
+    with pytest.raises(eo.InputError, match=r"holds the results for .*first"):
+        eo.infer(home / "run", home / "second/same.npy", state="clean", **BARE)
+
+
+def test_data_that_have_not_had_the_wedge_cannot_claim_it(home):
+    smooth = sky(2, 997)[..., :1] + sky(0.5, 996)
+    np.save(home / "smooth.npy", smooth)
+    with pytest.raises(eo.InputError, match="lies inside the wedge"):
+        eo.infer(home / "run", home / "smooth.npy", state="filtered", **BARE)
+    np.save(home / "smooth.npy", eo.Wedge(angle_deg=30)(eo.Cube(smooth, 4, 8)).brightness_mk)
+    assert eo.infer(home / "run", home / "smooth.npy", state="filtered", **BARE)["parameters"]
+
+
+def test_a_rewritten_cube_is_a_change_and_a_copied_library_is_not(home, tmp_path):
+    shutil.copytree(home / "cubes", tmp_path / "cubes")
+    original = eo.Library(home / "cubes/index.csv", **BARE).describe()
+    assert eo.Library(tmp_path / "cubes/index.csv", **BARE).describe() == original
+    np.save(tmp_path / "cubes/run 7.npy", sky(5, 7))
+    assert eo.Library(tmp_path / "cubes/index.csv", **BARE).describe() != original
