@@ -1,6 +1,6 @@
 """Which summary is most informative, and does reconstructing the wedge help?
 
-    python studies/summaries/run.py [--quick] [--fisher | --posteriors]
+    python studies/summaries/run.py [--quick] [fisher] [posteriors] [idealised]
 
 It keeps its work in runs/summaries, and resumes. --quick only shows that every stage runs.
 """
@@ -15,6 +15,7 @@ import numpy as np
 import eorml as eo
 
 QUICK = "--quick" in sys.argv
+PARTS = set(sys.argv[1:]) - {"--quick"} or {"fisher", "posteriors", "idealised"}
 HERE = Path(__file__).parent
 WORK = HERE.parents[1] / ("runs/summaries-quick" if QUICK else "runs/summaries")
 OUT = WORK if QUICK else HERE
@@ -25,6 +26,7 @@ def sized(full, quick):
 
 
 PRIOR = eo.Prior(log10_f_esc10=(-1.6, -0.6), alpha_esc=(-1.0, 0.2), log10_m_turn=(8.0, 9.6))
+SIGMAS = PRIOR.sample(10_000, seed=0).std(0)
 FIDUCIAL = {"log10_f_esc10": -1.0, "alpha_esc": -0.5, "log10_m_turn": 8.7}
 # Each moves the data by about 0.6 standard deviations. Larger ones flatter the networks.
 STEPS = {"log10_f_esc10": 0.014, "alpha_esc": 0.026, "log10_m_turn": 0.033}
@@ -44,7 +46,7 @@ VIEWS = {
     "whole field, alpha_esc known": {"fields": 25, "fixed": ["alpha_esc"]},
 }
 # Each stage has a run seed of its own, so that no choice is scored on the skies that made it.
-FIDUCIAL_SEED, PRIOR_SEED, CHOICE_SEED, SCORE_SEED, CHECK_SEED = range(1, 6)
+FIDUCIAL_SEED, PRIOR_SEED, CHOICE_SEED, SCORE_SEED, CHECK_SEED, IDEAL_SEED = range(1, 7)
 
 
 def cylindrical(bins):
@@ -75,8 +77,7 @@ def make_summaries(workers):
         seed=FIDUCIAL_SEED,
         workers=workers,
     )
-    sigmas = PRIOR.sample(10_000, seed=0).std(0)
-    refined = {name: eo.FisherDistribution(around, sigmas).of(name) for name in grids}
+    refined = {name: eo.FisherDistribution(around, SIGMAS).of(name) for name in grids}
     gains = {name: one.median_gain for name, one in refined.items()}
     settled = (
         coarse for coarse, fine in pairwise(gains) if gains[fine][0] - gains[coarse][0] < 0.05
@@ -201,6 +202,38 @@ def check(summaries, groups, workers):
     return {name: row(name, found) for name, found in scores.items()}
 
 
+def idealised(summaries, best, workers):
+    """What the best combination would add at the fiducial, were the wedge or the noise gone."""
+    edges = np.linspace(0, 0.63, sized(5, 3))
+    whole = eo.PowerSpectrum2D(k_perp_edges=edges, k_par_edges=edges, **CUT)
+    (telescope, wedge), results = MODEL.steps, {}
+    for name, steps, power in (
+        ("no wedge", [telescope], whole),
+        ("no noise", [telescope.replace(noise=False), wedge], summaries["2D power"]),
+        ("neither", [telescope.replace(noise=False)], whole),
+    ):
+        around = eo.simulate_differences(
+            WORK / name.replace(" ", "-"),
+            eo.ForwardModel(SKY, *steps),
+            {one: summaries[one] for one in best} | {"2D power": power},
+            at=FIDUCIAL,
+            steps={parameter: step / 2 for parameter, step in STEPS.items()},
+            skies=sized(400, 100),
+            pairs=sized(100, 6),
+            seed=IDEAL_SEED,
+            workers=workers,
+        )
+        found = eo.FisherDistribution(around, SIGMAS)
+        together, alone = found.of(), found.of("2D power")
+        results[name] = {
+            "gain_of_2d_power": alone.median_gain,
+            "lead": together.lead_over(alone),
+            "variance_ratio": together.variance_ratio(alone),
+            "step_sigmas": float(together.step_sigmas),
+        }
+    return results
+
+
 def table(found, ranked, view):
     return {
         name: {
@@ -228,10 +261,12 @@ def main(workers):
     summaries, bins = make_summaries(workers)
     best = best_combination(distribution("choice", summaries, sized(10, 1), CHOICE_SEED, workers))
     groups = [["2D power", "IMNN"], ["2D power", "hybrid IMNN"], ["2D power", "U-Net maps"], best]
-    if "--fisher" not in sys.argv:
+    if "posteriors" in PARTS:
         named = {" + ".join(group): group for group in [*([name] for name in summaries), *groups]}
         write("posteriors", check(summaries, named | {"all ten": list(summaries)}, workers))
-    if "--posteriors" in sys.argv:
+    if "idealised" in PARTS:
+        write("idealised", idealised(summaries, best, workers))
+    if "fisher" not in PARTS:
         return
     found = distribution("score", summaries, POINTS, SCORE_SEED, workers)
     rankings = {name: found.ranked(groups, **view) for name, view in VIEWS.items()}
