@@ -100,7 +100,8 @@ def whitener(fiducial: Tensor) -> Tensor:
     """(entries, rank): a map to unit sample covariance, dropping what is constant or repeated."""
     centred = fiducial.double() - fiducial.double().mean(0)
     spread = centred.std(0).where((fiducial != fiducial[0]).any(0), torch.inf)
-    _, singular, directions = torch.linalg.svd(centred / spread, full_matrices=False)
+    triangle = torch.linalg.qr(centred / spread, mode="r").R
+    _, singular, directions = torch.linalg.svd(triangle, full_matrices=False)
     kept = (
         singular > 10 * torch.finfo(fiducial.dtype).eps * max(1, len(spread) ** 0.5) * singular[0]
     )

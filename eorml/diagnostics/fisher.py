@@ -116,7 +116,7 @@ def fisher(
         data = Differences(fiducial, plus, minus, steps, tuple(names or ()))
     rows = data.skies()
     rows = rows[(rows != rows.round()).sum(1) > 2]  # Counts and zeros may repeat by chance.
-    if len(rows) and len(rows.unique(dim=0)) < 0.9 * len(rows):
+    if len(rows) and len({row.tobytes() for row in rows.detach().numpy()}) < 0.9 * len(rows):
         raise InputError("fiducial simulations repeat each other; give each a seed of its own")
     found = estimate(data, debias=debias)
     if found.unconstrained:

@@ -170,7 +170,7 @@ class _Maximiser(Learner):
         return [torch.optim.AdamW(groups, learning_rate, (0.9, 0.99), foreach=True)]
 
     def loss(self, batch: Batch) -> Tensor:
-        chunks = [batch.x[part] for part in slabs(*batch.x.shape, batch.x.device)]
+        chunks = [batch.x[part] for part in slabs(len(batch.x), batch.x.shape[1], batch.x.device)]
         if batch.x.numel() <= NUMBERS_KEPT:
             learned = torch.cat([self.network(x) for x in chunks])
         else:  # Activations are made again, a chunk at a time, for the gradient.

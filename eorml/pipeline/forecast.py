@@ -78,9 +78,8 @@ def verdict(ranked: Mapping[str, Information]) -> str:
     if not leads:
         return f"'{first}' {start}."
     second = min(leads, key=leads.__getitem__)
-    return "'{}' wins: it {}, and {:.2f} ± {:.2f} more than '{}'.".format(
-        first, start, *leads[second], second
-    )
+    lead, error = leads[second]
+    return f"'{first}' wins: it {start}, and {lead:.2f} ± {error:.2f} more than '{second}'."
 
 
 def caveats(ranked: Mapping[str, Information]) -> str:

@@ -58,7 +58,7 @@ STEPS: dict[str, type[Record]] = {
     "reconstructor": Reconstruction,
 }
 PLAIN: dict[str, type[Record]] = {**KINDS, "compressor": Compression, "custom": UserFunction}
-SUMMARIES = PLAIN | {"reconstructed": Reconstructed, "imnn": Imnn}
+SUMMARIES: dict[str, type[Record]] = {**PLAIN, "reconstructed": Reconstructed, "imnn": Imnn}
 REQUIRED = ("prior", "sky", "campaign", "summary")
 TABLES = (
     *REQUIRED,

@@ -1,4 +1,4 @@
-"""The telescope, wedge and summaries beside their peers, on one thread. About six minutes.
+"""The telescope, wedge and summaries beside their peers, on one thread. About nine minutes.
 
 Each size runs in a fresh process. `first` includes building masks, bins and uv maps; peers get
 theirs ready-made where they can take them. Bins are the same on both sides.
@@ -13,7 +13,7 @@ from functools import partial
 
 from timing import compared, in_fresh_process, on_cuda, peak_gb, record, rounded, seconds
 
-SHAPES = {"64³": (64, 64, 64), "128³": (128, 128, 128), "64 × 64 × 512 cone": (64, 64, 512)}
+SHAPES = {f"{n}³": (n, n, n) for n in (64, 128, 256)} | {"64 × 64 × 512 cone": (64, 64, 512)}
 CELL = 2.0
 
 
@@ -23,7 +23,7 @@ def cube_of(shape):
     import eorml as eo
 
     if shape[0] >= 200:
-        values = torch.randn(shape).exp_()
+        values = torch.randn(shape).clamp_(min=0)
         return eo.Cube(
             values, CELL, eo.slice_redshifts(6, shape[2], CELL) if shape[2] > shape[0] else 8.0
         )
@@ -152,31 +152,24 @@ def measure(shape):
     return results
 
 
-def measure_large(shape, only):
-    cube, results = cube_of(shape), {}
-    for name, step in our_steps().items():
-        if only in name:
-            results[name] = {
-                key: rounded(1e3 * seconds(step, cube)) for key in ("first_ms", "repeated_ms")
-            }
-    return results | {"peak_gb": peak_gb()}
+def measure_large(shape):
+    cube, times = cube_of(shape), ("first_ms", "repeated_ms")
+    return {
+        name: {key: rounded(1e3 * seconds(step, cube)) for key in times}
+        for name, step in our_steps().items()
+    } | {"peak_gb": peak_gb()}
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["size", shape]:
             print(json.dumps(measure(json.loads(shape))))
-        case ["large", shape, only]:
-            print(json.dumps(measure_large(json.loads(shape), only)))
+        case ["large", shape]:
+            print(json.dumps(measure_large(json.loads(shape))))
         case _:
             results = {
                 name: in_fresh_process(__file__, "size", list(shape))
                 for name, shape in SHAPES.items()
             }
-            results["256³, bispectra"] = in_fresh_process(
-                __file__, "large", [256] * 3, "bispectrum"
-            )
-            results["200 × 200 × 1000 cone"] = in_fresh_process(
-                __file__, "large", [200, 200, 1000], ""
-            )
+            results["200 × 200 × 1000 cone"] = in_fresh_process(__file__, "large", [200, 200, 1000])
             record("observing", results)

@@ -207,17 +207,17 @@ def idealised(summaries, best, workers):
     edges = np.linspace(0, 0.63, sized(5, 3))
     whole = eo.PowerSpectrum2D(k_perp_edges=edges, k_par_edges=edges, **CUT)
     (telescope, wedge), results = MODEL.steps, {}
-    for name, steps, power in (
-        ("no wedge", [telescope], whole),
-        ("no noise", [telescope.replace(noise=False), wedge], summaries["2D power"]),
-        ("neither", [telescope.replace(noise=False)], whole),
+    for name, steps, power, finer in (
+        ("no wedge", [telescope], whole, 6),
+        ("no noise", [telescope.replace(noise=False), wedge], summaries["2D power"], 2),
+        ("neither", [telescope.replace(noise=False)], whole, 12),
     ):
         around = eo.simulate_differences(
             WORK / name.replace(" ", "-"),
             eo.ForwardModel(SKY, *steps),
             {one: summaries[one] for one in best} | {"2D power": power},
             at=FIDUCIAL,
-            steps={parameter: step / 2 for parameter, step in STEPS.items()},
+            steps={parameter: step / finer for parameter, step in STEPS.items()},
             skies=sized(400, 100),
             pairs=sized(100, 6),
             seed=IDEAL_SEED,

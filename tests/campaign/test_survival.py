@@ -93,7 +93,11 @@ def test_each_fault_costs_one_simulation(recipe, tmp_path, launcher):
 def test_a_stopped_run_resumes_to_the_same_data(recipe, unbroken, tmp_path, launcher, stop):
     arguments = ("run", recipe, "--out", tmp_path, *SLOW)
     process = subprocess.Popen(
-        [*map(str, (*launcher, *EORML, *arguments))], stderr=subprocess.PIPE, text=True
+        [*map(str, (*launcher, *EORML, *arguments))],
+        stderr=subprocess.PIPE,
+        text=True,
+        # Tests that run as a shell's background job would pass on its deafness to Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     deadline = time.monotonic() + 120
     while len(list(tmp_path.glob("skies/training/*.h5"))) < 3:
