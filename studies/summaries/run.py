@@ -244,6 +244,7 @@ def table(found, ranked, view):
             else None,
             "unconstrained": one.unconstrained,
             "step_sigmas": float(one.step_sigmas.median()),
+            "lead_over_2d_power": one.lead_over(ranked["2D power"]),
             "variance_ratio_to_2d_power": one.variance_ratio(ranked["2D power"]),
             "median_gain_from_half_the_pairs": found.of(
                 *name.split(" + "), pairs=PAIRS // 2, **view
