@@ -206,6 +206,8 @@ def idealised(summaries, best, workers):
     """What the best combination would add at the fiducial, were the wedge or the noise gone."""
     edges = np.linspace(0, 0.63, sized(5, 3))
     whole = eo.PowerSpectrum2D(k_perp_edges=edges, k_par_edges=edges, **CUT)
+    # Networks refuse data unlike those that trained them.
+    measured = {one: summaries[one] for one in best if isinstance(summaries[one], eo.Summary)}
     (telescope, wedge), results = MODEL.steps, {}
     for name, steps, power, finer in (
         ("no wedge", [telescope], whole, 6),
@@ -215,7 +217,7 @@ def idealised(summaries, best, workers):
         around = eo.simulate_differences(
             WORK / name.replace(" ", "-"),
             eo.ForwardModel(SKY, *steps),
-            {one: summaries[one] for one in best} | {"2D power": power},
+            measured | {"2D power": power},
             at=FIDUCIAL,
             steps={parameter: step / finer for parameter, step in STEPS.items()},
             skies=sized(400, 100),
