@@ -153,11 +153,10 @@ def infer(
     options = _given(locals(), *METADATA, *INFERENCE)
     from eorml.pipeline.infer import infer as run_inference
 
-    out = out or folder / "observations" / file.name
     results = run_inference(folder, file, out=out, **options)
     if applied := results["data"]["steps_applied"]:
         print(f"Applied to the data: {' '.join(applied).removeprefix('+ ')}.")
-    _show(results, out)
+    _show(results, out or folder / "observations" / results["data"]["name"])
 
 
 @app.command()

@@ -85,6 +85,10 @@ def test_a_namesake_does_not_overwrite_an_observation(home):
         eo.infer(home / "run", home / "first/same.npy", state="clean", **BARE)
     with pytest.raises(eo.InputError, match=r"holds the results for .*first"):
         eo.infer(home / "run", home / "second/same.npy", state="clean", **BARE)
+    options = ("--cell-mpc", 4, "--redshift", 8, "--unit", "mK", "--state", "clean")
+    assert (
+        "choose an --out" in command("infer", "run", "second/same.npy", *options, cwd=home).stderr
+    )
 
 
 def test_data_that_have_not_had_the_wedge_cannot_claim_it(home):
