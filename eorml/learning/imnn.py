@@ -95,8 +95,8 @@ def train_imnn(
     require_enough(*counts, size)
     if adds_to is not None:
         require_differences(adds_to, "adds_to")
-        seen = (set(np.asarray(one.sky_seeds).tolist()) for one in (data, adds_to))
-        other_skies = len({frozenset(one) for one in seen if one}) > 1
+        seen = [torch.as_tensor(one.sky_seeds).unique().tolist() for one in (data, adds_to)]
+        other_skies = all(seen) and seen[0] != seen[1]
         if other_skies or (adds_to.fiducial.shape[0], adds_to.plus.shape[1]) != counts:
             raise InputError("adds_to must hold another summary of the same simulations")
     sides = [np.split(np.arange(n), [round(n * (1 - VALIDATION_SHARE))]) for n in counts]

@@ -85,8 +85,9 @@ def conclude(
     # The stored values are a worker's, whose rounding does not depend on this process's threads.
     measurement = replace(recipe.summary(cubes[-1]), values=mock.summaries[0])
     observation = Observation(measurement, stages, _values(recipe, mock)[0])
-    checks = scores.calibration, ranked
-    return answer(folder.path, recipe, posterior, data, observation, content, *checks)
+    return answer(
+        folder.path, recipe, posterior, data, observation, content, scores.calibration, ranked
+    )
 
 
 def answer(

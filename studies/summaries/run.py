@@ -28,7 +28,7 @@ def sized(full, quick):
 PRIOR = eo.Prior(log10_f_esc10=(-1.6, -0.6), alpha_esc=(-1.0, 0.2), log10_m_turn=(8.0, 9.6))
 SIGMAS = PRIOR.sample(10_000, seed=0).std(0)
 FIDUCIAL = {"log10_f_esc10": -1.0, "alpha_esc": -0.5, "log10_m_turn": 8.7}
-# Each moves the data by about 0.6 standard deviations. Larger ones flatter the networks.
+# Each moves the data by under one standard deviation. Larger ones flatter the networks.
 STEPS = {"log10_f_esc10": 0.014, "alpha_esc": 0.026, "log10_m_turn": 0.033}
 CELLS = sized(32, 16)
 SKY = eo.Simulator(

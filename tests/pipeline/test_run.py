@@ -253,7 +253,7 @@ def test_shipped_recipes_are_valid_even_as_windows_saves_them(recipe, tmp_path):
     (tmp_path / "saved.toml").write_text(recipe.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert eo.Recipe.load(tmp_path / "saved.toml").tables == eo.Recipe.load(recipe).tables
     (loaded := eo.Recipe.load(recipe)).rehearse()
-    assert loaded.summaries
+    assert sum(loaded.lengths().values()) > 0
 
 
 def test_the_plan_predicts_the_disk(finished, monkeypatch):
