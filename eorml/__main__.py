@@ -1,3 +1,3 @@
-from eorml.cli import main
+from eorml.cli.commands import main
 
 main()

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml import seeds
-from eorml.arrays import transposed
 from eorml.geometry import Geometry
+from eorml.plumbing import seeds
+from eorml.plumbing.arrays import transposed
 
 SPACE = (-3, -2, -1)
 
@@ -73,10 +73,22 @@ def white_spectrum(
 
     Real and imaginary parts have unit variance. Drawing modes directly saves a transform.
     """
-    size = shape[-1]
-    modes = seeds.normal((*shape[:-1], size // 2 + 1, 2), source, device)
-    modes = torch.view_as_complex(modes)
-    others = tuple(range(1 - axes, 0))
+    return _hermitian(seeds.normal(_halved(shape), source, device), shape[-1], axes)
+
+
+def white_spectra(
+    shape: Sequence[int], axes: int, each: Sequence[int], stream: str, device: torch.device
+) -> Tensor:
+    """(seeds, ...): the `white_spectrum` from `seeds.generator(seed, stream)`, for each seed."""
+    return _hermitian(seeds.normals(_halved(shape), each, stream, device), shape[-1], axes)
+
+
+def _halved(shape: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[:-1], shape[-1] // 2 + 1, 2)
+
+
+def _hermitian(parts: Tensor, size: int, axes: int) -> Tensor:
+    modes, others = torch.view_as_complex(parts), tuple(range(1 - axes, 0))
     # These planes hold both k and -k, which a real field ties together.
     for plane in {0, 0 if size % 2 else size // 2}:
         drawn = modes[..., plane]

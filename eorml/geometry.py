@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from astropy.cosmology import FLRW
 from torch import Tensor
 
 
+@runtime_checkable
 class Filter(Protocol):
     """A step that removes Fourier modes, and can say which."""
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, Transform
 
-from eorml import seeds
-from eorml.arrays import as_tensor
-from eorml.errors import InputError, unknown
+from eorml.plumbing import seeds
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError, unknown
 
 FORMS = "[low, high], {log_uniform = [low, high]} or {normal = [mean, sigma]}"
 EDGE = 1e-7  # How far inside its bounds, as a fraction of the prior, a value on them is put.

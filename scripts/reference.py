@@ -21,15 +21,16 @@ from eorml.inference.familiarity import Familiarity
 from eorml.inference.settings import Training
 from eorml.io.cubes import Metadata
 from eorml.io.spectra import Spectrum, Units
-from eorml.learning.loop import Schedule
-from eorml.pipeline import recipe, tables
-from eorml.record import Record
-from eorml.summaries.base import Summary
+from eorml.pipeline import recipe
+from eorml.pipeline import sections as tables
+from eorml.plumbing.record import Record
+from eorml.summaries.base import Statistic
+from eorml.training.loop import Schedule
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- The rest of this page is written by scripts/reference.py. -->\n"
 LAYERS = {
-    "errors": "Errors",
+    "plumbing": "Errors",
     "cosmology": "Cubes and priors",
     "cube": "Cubes and priors",
     "prior": "Cubes and priors",
@@ -39,7 +40,11 @@ LAYERS = {
     "summaries": "Summaries",
     "io": "Files",
     "campaign": "Campaigns",
-    "learning": "Networks",
+    "reconstruction": "Networks",
+    "training": "Networks",
+    "compression": "Networks",
+    "protocols": "Observing",
+    "observables": "Cubes and priors",
     "inference": "Posteriors",
     "diagnostics": "Diagnostics",
     "report": "Plots",
@@ -84,9 +89,9 @@ def recipes() -> str:
     parts += [table(f"## {name}", step) for name, step in recipe.STEPS.items()]
     several = "## summary\n\nOne table with a `kind`, or several named `[summary.NAME]`."
     several += " Those that are measured directly take these keys."
-    parts += [table(several, Summary)]
+    parts += [table(several, Statistic)]
     parts += [
-        table(f'### `kind = "{kind}"`', one, Summary.model_fields)
+        table(f'### `kind = "{kind}"`', one, Statistic.model_fields)
         for kind, one in recipe.SUMMARIES.items()
     ]
     parts += [table("## inference\n\nAlso the settings of `eo.fit_posterior`.", Training)]
@@ -146,7 +151,7 @@ def entry(thing: Any) -> str:
     ):
         parts.append(f"`{thing.__name__}{call(made)}`")
     parts.append(prose(ast.get_docstring(ast.parse(inspect.getsource(thing)).body[0])))
-    if thing in (*IN_RECIPES, Summary, Training):
+    if thing in (*IN_RECIPES, Statistic, Training):
         parts.append("Its arguments are [the keys of its table](recipes.md).")
     elif issubclass(thing, Record):
         parts.append(table("", thing).split("\n\n")[-1].strip())

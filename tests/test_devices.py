@@ -17,7 +17,7 @@ STEPS = [
     eo.Telescope("ska-aa4", hours=1e4),
     eo.Wedge(angle_deg=20),
 ]
-CHOOSERS = ("sky.simulator", "learning.loop", "inference.training")
+CHOOSERS = ("sky.simulator", "training.loop", "inference.training")
 
 
 @pytest.fixture(params=["cuda", "pretend"])

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import eorml as eo
-from eorml import fourier, seeds
+from eorml import fourier
+from eorml.plumbing import seeds
 
 CPU = torch.device("cpu")
 

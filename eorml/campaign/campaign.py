@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml import cosmology, files
+from eorml import cosmology
 from eorml.campaign import store
-from eorml.campaign.observed import Observed
+from eorml.campaign.observed import GridAndFilters
 from eorml.cube import Cube
-from eorml.errors import InputError, StorageError
 from eorml.geometry import Geometry
+from eorml.plumbing import files
+from eorml.plumbing.errors import InputError, StorageError
 
 RUN_FILE = "run.json"
 SKY_COLUMNS = ("brightness_mk", "neutral_fraction", "cell_mpc", "redshifts", "cosmology")
@@ -144,10 +145,10 @@ class Campaign:
         return block["parts"][0].tolist()
 
     @cached_property
-    def observed(self) -> Observed:
+    def observed(self) -> GridAndFilters:
         """The grid and filters of the cubes that were summarised."""
         grids = np.concatenate([b["grid"] for _, b in self._read(self.indices.numpy(), ("grid",))])
-        return Observed.of(grids, self.settings["steps"].values())
+        return GridAndFilters.of(grids, self.settings["steps"].values())
 
     def neutral_fractions(self, redshift_edges: Sequence[float] = ()) -> dict[str, Tensor]:
         """Each sky's true mean neutral fraction, by name, to pass to `fit_posterior` as `derived`.

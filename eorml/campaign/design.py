@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from eorml import seeds
 from eorml.io.library import Library
+from eorml.plumbing import seeds
 from eorml.prior import Prior
 
 Role = Literal[

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml.arrays import as_tensor
-from eorml.campaign.observed import Observed
-from eorml.errors import InputError
+from eorml.campaign.observed import GridAndFilters
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError
 
 WIDEST_STEP = 1.5  # In standard deviations of the data. Past it, curvature passes for information.
 
@@ -51,7 +51,7 @@ class Differences:
     summary: Any = None
     """What made the entries from a cube."""
     sky_seeds: Any = field(default=(), repr=False)
-    observed: Observed | None = field(default=None, repr=False)
+    observed: GridAndFilters | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("fiducial", "plus", "minus"):

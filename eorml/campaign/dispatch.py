@@ -11,8 +11,8 @@ from tqdm import tqdm
 from eorml.campaign import store
 from eorml.campaign.job import Job, Outcome, Task
 from eorml.campaign.workers import Workers
-from eorml.errors import InputError, SimulationError
-from eorml.progress import progress_bar
+from eorml.plumbing.errors import InputError, SimulationError
+from eorml.plumbing.progress import progress_bar
 
 TASK_SECONDS = 1.0  # Long enough to hide a file's cost, short enough to lose to a kill.
 TASK_BYTES = 2**25

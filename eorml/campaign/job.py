@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from eorml.arrays import require_finite
 from eorml.campaign import store
 from eorml.campaign.campaign import SKY_COLUMNS, sky_row, stored_sky
 from eorml.campaign.design import Design
 from eorml.campaign.process import Attempts
 from eorml.cube import Cube, require_cube
-from eorml.errors import InputError
-from eorml.forward import ForwardModel, require_unseen_by
+from eorml.forward import ForwardModel
+from eorml.plumbing.arrays import require_finite
+from eorml.plumbing.errors import InputError
+from eorml.protocols import as_summary
 from eorml.sky.simulator import Simulator
-from eorml.summaries.combined import measure
 
 Row = dict[str, Any]
 
@@ -77,8 +77,8 @@ class Job:
             return result | sky_row(sky)
         self.model.require_unseen(int(row["seed"]))
         observed = self.model.observe(sky, seed=int(row["noise_seed"]))
-        require_unseen_by([self.summary], int(row["seed"]))
-        measured, grid = measure(self.summary, observed), observed.geometry
+        as_summary(self.summary).require_unseen(int(row["seed"]))
+        measured, grid = as_summary(self.summary)(observed), observed.geometry
         values = measured.values.detach().float()
         require_finite(values, "the summary")
         return result | {

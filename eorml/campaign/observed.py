@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.identity import describe, differences
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.identity import describe, differences
 
 FILTERS = ("Telescope", "Wedge")
 SLACK = np.array([0, 0, 0, 2e-3, 2e-3, 2e-3])  # Files round their cells and redshifts.
 
 
 @dataclass(frozen=True)
-class Observed:
+class GridAndFilters:
     low: list[float]
     high: list[float]
     """The range of each number of `Geometry.outline`."""
     filters: list[dict[str, Any]]
 
     @classmethod
-    def of(cls, outlines: np.ndarray, steps: Iterable[Any]) -> Observed:
+    def of(cls, outlines: np.ndarray, steps: Iterable[Any]) -> GridAndFilters:
         filters: list[dict[str, Any]] = []
         for step in steps:
             if step.get("type") == "Reconstructor":

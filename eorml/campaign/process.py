@@ -19,7 +19,7 @@ from typing import IO, Any, TypeVar
 
 import psutil
 
-from eorml.errors import EormlError, SimulationError, StorageError
+from eorml.plumbing.errors import EormlError, SimulationError, StorageError
 
 T = TypeVar("T")
 

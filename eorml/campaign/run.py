@@ -7,7 +7,6 @@ from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field, model_validator
 
-from eorml import files, seeds
 from eorml.campaign import store
 from eorml.campaign.campaign import Campaign
 from eorml.campaign.design import Design, Role
@@ -15,12 +14,14 @@ from eorml.campaign.dispatch import Dispatch, Limits
 from eorml.campaign.job import Job
 from eorml.campaign.workers import Workers
 from eorml.cube import Cube
-from eorml.errors import InputError, unknown
-from eorml.forward import ForwardModel, Sky
-from eorml.identity import describe, differences
+from eorml.forward import ForwardModel
 from eorml.io.library import Library
+from eorml.plumbing import files, seeds
+from eorml.plumbing.errors import InputError, unknown
+from eorml.plumbing.identity import describe, differences
+from eorml.plumbing.record import Count, Positive, Record
 from eorml.prior import Prior, rows_of
-from eorml.record import Count, Positive, Record
+from eorml.protocols import Sky
 
 
 class CampaignSettings(Record):
@@ -46,7 +47,7 @@ class CampaignSettings(Record):
 
 def simulate(
     folder: str | Path,
-    model: Sky | ForwardModel,
+    model: Callable[..., Cube],
     prior: Prior,
     *,
     seed: int,

@@ -14,9 +14,8 @@ from eorml.campaign.differences import Differences, Picked
 from eorml.campaign.run import simulate
 from eorml.campaign.workers import Workers
 from eorml.cube import Cube
-from eorml.errors import InputError, unknown
-from eorml.forward import ForwardModel, Sky
-from eorml.identity import fingerprint
+from eorml.plumbing.errors import InputError, unknown
+from eorml.plumbing.identity import fingerprint
 from eorml.prior import Prior, rows_of
 from eorml.summaries.combined import Concatenate
 
@@ -82,7 +81,7 @@ def _rows(campaign: Campaign) -> Tensor:
 
 def simulate_differences(
     folder: str | Path,
-    model: Sky | ForwardModel,
+    model: Callable[..., Cube],
     summary: Summaries,
     *,
     at: Mapping[str, Any],

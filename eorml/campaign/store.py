@@ -15,8 +15,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from eorml import files
-from eorml.errors import InputError, StorageError
+from eorml.plumbing import files
+from eorml.plumbing.errors import InputError, StorageError
 
 MANIFEST = "campaign.json"
 NAME = re.compile(r"(\d{9})-(\d{9})-([0-9a-f]{8})\.h5")

@@ -14,7 +14,7 @@ from typing import Any, Self, cast
 import psutil
 
 from eorml.campaign.process import Child
-from eorml.errors import InputError
+from eorml.plumbing.errors import InputError
 
 # How Open MPI, MPICH with its relatives, and srun say how many copies they started.
 LAUNCHED = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")

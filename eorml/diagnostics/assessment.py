@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eorml.arrays import as_tensor
 from eorml.diagnostics.information import information_gain
 from eorml.diagnostics.sbc import Calibration, sbc
-from eorml.errors import InputError
 from eorml.inference.settings import LIKELIHOODS
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError
 
 if TYPE_CHECKING:
     from eorml.inference.posterior import Posterior

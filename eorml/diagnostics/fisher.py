@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from eorml.campaign.differences import Differences, require_differences, slopes, whitener
-from eorml.errors import InputError
+from eorml.plumbing.errors import InputError
 
 FEWEST_PAIRS = 3
 SPARE_SKIES = 5

@@ -11,13 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml import seeds
 from eorml.campaign.stencil import Stencil, Summaries, simulate_differences
 from eorml.campaign.workers import Workers
 from eorml.cube import Cube
 from eorml.diagnostics.fisher import Fisher, estimate, fisher
-from eorml.errors import InputError, unknown
-from eorml.forward import ForwardModel, Sky
+from eorml.plumbing import seeds
+from eorml.plumbing.errors import InputError, unknown
 from eorml.prior import Prior, rows_of
 
 STEP_SIGMAS = 1 / 6
@@ -25,7 +24,7 @@ STEP_SIGMAS = 1 / 6
 
 def forecast(
     folder: str | Path,
-    model: Sky | ForwardModel,
+    model: Callable[..., Cube],
     summary: Callable[[Cube], Any],
     *,
     steps: Mapping[str, float],
@@ -153,7 +152,7 @@ class FisherDistribution:
 
 def fisher_distribution(
     folder: str | Path,
-    model: Sky | ForwardModel,
+    model: Callable[..., Cube],
     summaries: Summaries,
     prior: Prior,
     *,

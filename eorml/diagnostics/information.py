@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eorml.arrays import as_tensor, slabs
 from eorml.diagnostics.ranks import FEWEST_SAMPLES
-from eorml.errors import InputError
+from eorml.plumbing.arrays import as_tensor, slabs
+from eorml.plumbing.errors import InputError
 from eorml.prior import Prior
 
 NEIGHBOUR = 3

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from eorml import seeds
-from eorml.arrays import as_tensor
-from eorml.errors import InputError
-from eorml.learning.scaling import Scaling
+from eorml.plumbing import seeds
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError
+from eorml.training.scaling import Scaling
 
 if TYPE_CHECKING:
     from eorml.inference.posterior import Posterior

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml.arrays import as_tensor, slabs
-from eorml.errors import InputError
-from eorml.learning.scaling import Scaling
+from eorml.plumbing.arrays import as_tensor, slabs
+from eorml.plumbing.errors import InputError
+from eorml.training.scaling import Scaling
 
 FEWEST_SAMPLES = 20
 

@@ -11,11 +11,11 @@ from typing import Any, Literal
 import numpy as np
 from scipy import stats
 
-from eorml import seeds
-from eorml.arrays import as_tensor
 from eorml.diagnostics import ranks, uniformity
 from eorml.diagnostics.uniformity import LEVELS, Bands, Coverage
-from eorml.errors import InputError
+from eorml.plumbing import seeds
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError
 
 FEWEST_OBSERVATIONS = 100
 ONE_SIGMA, TWO_SIGMA = 0.68, 0.95

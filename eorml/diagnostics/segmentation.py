@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml.arrays import as_tensor
-from eorml.errors import InputError
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError
 
 CUTS = 200
 

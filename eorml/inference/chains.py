@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml import seeds
-from eorml.errors import SamplingError
 from eorml.inference.coordinates import Coordinates
 from eorml.inference.likelihoods import Likelihood
+from eorml.plumbing import seeds
+from eorml.plumbing.errors import SamplingError
 
 WALKERS = 128
 LENGTH = 50  # Autocorrelation times, below which emcee's estimate of them cannot be trusted.

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from eorml.errors import InputError
 from eorml.inference.likelihoods import LOG_TWO_PI, Quadratic, Terms
 from eorml.inference.settings import Training
-from eorml.learning.encoder import perceptron
-from eorml.learning.scaling import Scaling
+from eorml.plumbing.errors import InputError
+from eorml.training.encoder import perceptron
+from eorml.training.scaling import Scaling
 
 
 class Classical(Quadratic):

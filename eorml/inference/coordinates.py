@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from eorml import seeds
+from eorml.plumbing import seeds
 from eorml.prior import Prior
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from eorml.arrays import slabs
 from eorml.inference.likelihoods import GaussianMixture
 from eorml.inference.settings import Training
-from eorml.learning.encoder import embedding
+from eorml.plumbing.arrays import slabs
+from eorml.training.encoder import embedding
 
 QUANTILES = 513
 

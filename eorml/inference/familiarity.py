@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eorml.arrays import slabs
+from eorml.plumbing.arrays import slabs
 
 NEIGHBOURS = 8
 REFERENCES, TRIALS, DIRECTIONS = 4096, 8192, 64

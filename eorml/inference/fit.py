@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eorml import seeds as seeding
-from eorml.arrays import as_tensor
-from eorml.errors import InputError
 from eorml.inference.coordinates import Coordinates
 from eorml.inference.familiarity import Neighbourhood
 from eorml.inference.posterior import Posterior, untrained
 from eorml.inference.settings import FEWEST_SIMULATIONS, LIKELIHOODS, Training
 from eorml.inference.training import train
-from eorml.learning.scaling import Scaling
+from eorml.plumbing import seeds as seeding
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError
 from eorml.prior import Prior
+from eorml.training.scaling import Scaling
 
 PILED = 0.05
 JITTER = 1e-4  # Of the scaled entries. Exact repeats, such as zeros, would have infinite density.

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eorml.errors import SamplingError
 from eorml.inference.coordinates import Coordinates
 from eorml.inference.likelihoods import Likelihood
 from eorml.inference.proposal import Proposal
+from eorml.plumbing.errors import SamplingError
 
 OVERSAMPLING = 2  # Effective draws for each sample, which leaves few samples repeated.
 TRUSTED = 150  # Effective draws in a round of 1000, below which it gives no samples.

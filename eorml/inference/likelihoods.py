@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from eorml.arrays import slabs
-from eorml.learning.encoder import perceptron
+from eorml.plumbing.arrays import slabs
+from eorml.training.encoder import perceptron
 
 LOG_TWO_PI = math.log(2 * math.pi)
 BANK_NUMBERS = 2**25

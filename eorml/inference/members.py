@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eorml.arrays import slabs
 from eorml.inference import chains, importance
 from eorml.inference.coordinates import Coordinates
 from eorml.inference.likelihoods import Likelihood
+from eorml.plumbing.arrays import slabs
 from eorml.prior import Prior
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from eorml.inference.classical import Classical
 from eorml.inference.likelihoods import FlowLikelihood, GaussianMixture, Ratio
 from eorml.inference.settings import Training
-from eorml.learning.encoder import embedding, perceptron
-from eorml.learning.scaling import Scaling
+from eorml.training.encoder import embedding, perceptron
+from eorml.training.scaling import Scaling
 
 SPLINE_ENTRIES = 6  # Longer summaries get affine flows, which cost a tenth as much.
 

@@ -12,17 +12,17 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from eorml import files, seeds
-from eorml.arrays import as_tensor
-from eorml.errors import InputError, unknown
 from eorml.inference.coordinates import Coordinates
 from eorml.inference.derived import Derived
 from eorml.inference.familiarity import Familiarity, Neighbourhood
 from eorml.inference.members import Direct, Sampled
 from eorml.inference.networks import build
 from eorml.inference.settings import LIKELIHOODS, Training
-from eorml.learning.scaling import Scaling
+from eorml.plumbing import files, seeds
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError, unknown
 from eorml.prior import Prior
+from eorml.training.scaling import Scaling
 
 SAMPLERS = ("auto", "batched", "emcee")
 MOST_SAMPLES = 10**9

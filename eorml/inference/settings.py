@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from eorml.errors import InputError
-from eorml.record import Count, Device, Positive, Record
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Count, Device, Positive, Record
 
 FEWEST_SIMULATIONS = 10
 MOST_ENTRIES = 300

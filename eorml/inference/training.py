@@ -10,9 +10,9 @@ from sbi.inference import NLE
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from eorml.arrays import choose_device
-from eorml.errors import InputError
 from eorml.inference.settings import Training
+from eorml.plumbing.arrays import choose_device
+from eorml.plumbing.errors import InputError
 
 
 class _Batches:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from eorml import fourier
-from eorml.errors import InputError
 from eorml.instrument.layouts import Array
+from eorml.plumbing.errors import InputError
 
 MINUTES_PER_SAMPLE = 2
 MOST_PIXELS = 8192  # Along a side of the grid of tracks.

@@ -8,16 +8,18 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from eorml import fourier, seeds
+from eorml import fourier
 from eorml.cosmology import frequency_mhz
 from eorml.cube import Cube, require_cube
-from eorml.errors import InputError
 from eorml.geometry import Geometry
 from eorml.instrument.wedge import Wedge
-from eorml.record import Positive, Record
+from eorml.plumbing import seeds
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Positive, Record
+from eorml.protocols import Step
 
 
-class Foregrounds(Record):
+class Foregrounds(Record, Step):
     """Adds Gaussian residuals with smooth spectra, a chosen share of which lie past the wedge.
 
     Put it before the telescope and the wedge, to see what an imperfect cut does to a result.

@@ -12,8 +12,8 @@ from astropy import units
 from astropy.coordinates import EarthLocation
 
 from eorml.cosmology import LIGHT_SPEED_KM_S
-from eorml.errors import InputError
-from eorml.textfiles import TextTable, read_table
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.textfiles import TextTable, read_table
 
 Coordinates = Literal["enu", "ecef", "lonlat"]
 

@@ -14,22 +14,24 @@ import torch
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 from torch import Tensor
 
-from eorml import fourier, seeds
-from eorml.arrays import slabs
+from eorml import fourier
 from eorml.cosmology import distance_mpc, frequency_mhz, hubble_per_mpc
 from eorml.cube import Cube, require_cube
-from eorml.errors import InputError, unknown
 from eorml.geometry import Geometry
 from eorml.instrument import layouts
 from eorml.instrument.coverage import Tracks
-from eorml.record import NonNegative, Positive, Record
+from eorml.plumbing import seeds
+from eorml.plumbing.arrays import slabs
+from eorml.plumbing.errors import InputError, unknown
+from eorml.plumbing.record import NonNegative, Positive, Record
+from eorml.protocols import Step
 
 Latitude = Annotated[float, Field(ge=-90, le=90)]
 POLARISATIONS = 2
 LOWEST_ELEVATION_DEG = 10
 
 
-class Telescope(Record):
+class Telescope(Record, Step):
     """Observes a cube: keeps the sampled uv cells, drops each channel's mean, adds thermal noise.
 
     >>> observed = Telescope("ska-aa4", hours=1000)(Cube(torch.zeros(8, 8, 8), 4.0, 8.0), seed=1)

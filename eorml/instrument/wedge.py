@@ -15,15 +15,16 @@ from torch import Tensor
 from eorml import fourier
 from eorml.cosmology import distance_mpc, hubble_per_mpc
 from eorml.cube import Cube, require_cube
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.record import NonNegative, Positive, Record
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import NonNegative, Positive, Record
+from eorml.protocols import Step
 
 OVERLAP = 4  # How many of the rolling windows cover each slice.
 LEAST_OUTSIDE = 0.5  # Soft edges, ours or a user's, leave some of the variance inside the wedge.
 
 
-class Wedge(Record):
+class Wedge(Record, Step):
     """Keeps a mode if |k∥| > k⊥ tan ψ + `buffer_k`, and |k∥| > `min_k_par`. k∥ = 0 always goes.
 
     With neither `angle_deg` nor `fov_deg`, ψ is the horizon's at each redshift.

@@ -12,18 +12,18 @@ from astropy.cosmology import FLRW
 from astropy.io import fits
 
 from eorml import cosmology as cosmologies
-from eorml import files
-from eorml.arrays import as_tensor
 from eorml.cube import Cube, require_cube
-from eorml.errors import InputError
-from eorml.identity import describe
 from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
 from eorml.io import plain
 from eorml.io.fits import read_fits
 from eorml.io.found import Found
 from eorml.io.hdf5 import read_hdf5
-from eorml.record import Numbers, Positive, Record
+from eorml.plumbing import files
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.identity import describe
+from eorml.plumbing.record import Numbers, Positive, Record
 
 HDF5, FITS = (".h5", ".hdf5", ".hdf"), (".fits", ".fit", ".fits.gz")
 FILTERS = {"Telescope": Telescope, "Wedge": Wedge}

@@ -13,10 +13,10 @@ from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_scales
 
 from eorml.cosmology import REST_FREQUENCY_MHZ, planck
-from eorml.errors import InputError
 from eorml.io.found import Found, chosen, require_room
 from eorml.io.hdf5 import ours
 from eorml.io.regrid import regridded
+from eorml.plumbing.errors import InputError
 
 UNITS = {"k": "K", "kelvin": "K", "mk": "mK", "jy/beam": "Jy/beam", "jybeam-1": "Jy/beam"}
 

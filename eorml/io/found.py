@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 from astropy.cosmology import FLRW
 
-from eorml.errors import InputError, unknown
+from eorml.plumbing.errors import InputError, unknown
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from eorml import cosmology, files
-from eorml.errors import InputError
+from eorml import cosmology
 from eorml.io.found import Found, chosen, labelled, require_room
+from eorml.plumbing import files
+from eorml.plumbing.errors import InputError
 
 BRIGHTNESS = (
     "brightness_mk",

@@ -8,18 +8,19 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, PrivateAttr, model_validator
 
-from eorml import seeds
 from eorml.cube import Cube
-from eorml.errors import InputError
-from eorml.identity import fingerprint
 from eorml.io.cubes import Metadata, examine
+from eorml.plumbing import seeds
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.identity import fingerprint
+from eorml.plumbing.textfiles import TextTable, read_table
 from eorml.prior import Prior
-from eorml.textfiles import TextTable, read_table
+from eorml.protocols import Sky
 
 PIECES, PIECE_BYTES = 16, 4096
 
 
-class Library(Metadata):
+class Library(Metadata, Sky):
     """Stands in for a simulator: `simulate` takes θ and seeds from the table, shuffled."""
 
     positional = ("table",)
@@ -75,7 +76,8 @@ class Library(Metadata):
     def seed(self, role: str, index: int) -> int:
         return int(self._seeds[self._roles[role][index]])
 
-    def __call__(self, parameters: Mapping[str, Any], *, seed: int) -> Cube:
+    def __call__(self, parameters: Mapping[str, Any] | None = None, *, seed: int) -> Cube:
+        parameters = parameters or {}
         rows = np.flatnonzero(self._seeds == seed)
         rows = rows[(self._columns(list(parameters), rows) == list(parameters.values())).all(1)]
         if len(rows) != 1:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from eorml.errors import InputError
 from eorml.io.found import Found, chosen, labelled, require_room, require_size
+from eorml.plumbing.errors import InputError
 
 OLD_BOX = re.compile(r"_(\d+)_(\d+(?:\.\d+)?)Mpc")
 

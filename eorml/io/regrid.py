@@ -6,8 +6,8 @@ from astropy.cosmology import FLRW
 from torch import Tensor
 
 from eorml.cosmology import REST_FREQUENCY_MHZ, distance_mpc, slice_redshifts
-from eorml.errors import InputError
 from eorml.io.found import require_room
+from eorml.plumbing.errors import InputError
 
 LOBES = 8  # Of the Lanczos kernel, which then keeps the power within 1% up to 0.7 of Nyquist.
 

@@ -15,10 +15,10 @@ from pydantic import BeforeValidator
 from torch import Tensor
 
 from eorml.cosmology import HUBBLE, REST_FREQUENCY_MHZ
-from eorml.errors import InputError
-from eorml.record import Record
-from eorml.summaries.base import Measurement
-from eorml.textfiles import TextTable, read_table
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Record
+from eorml.plumbing.textfiles import TextTable, read_table
+from eorml.protocols import Measurement
 
 END = r"(?![a-z])"
 COLUMNS = {

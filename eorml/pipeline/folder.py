@@ -6,15 +6,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from eorml import files
 from eorml.campaign import store
 from eorml.campaign.campaign import RUN_FILE, Campaign
 from eorml.campaign.design import Design, Role
 from eorml.campaign.run import require_same, sky_settings
-from eorml.errors import InputError, StorageError
-from eorml.identity import describe, fingerprint
 from eorml.pipeline import learned
 from eorml.pipeline.recipe import Recipe
+from eorml.plumbing import files
+from eorml.plumbing.errors import InputError, StorageError
+from eorml.plumbing.identity import describe, fingerprint
 
 POSTERIOR, RESULTS, REPORT, SAMPLES = "posterior.h5", "results.json", "report.html", "samples"
 FISHER = "fisher"

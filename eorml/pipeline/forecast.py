@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from eorml import files
 from eorml.campaign.differences import WIDEST_STEP
 from eorml.campaign.workers import Workers
 from eorml.diagnostics.forecast import Information, fisher_distribution
-from eorml.identity import describe, fingerprint
 from eorml.pipeline import folder as names
 from eorml.pipeline.learned import with_networks
 from eorml.pipeline.plan import require_memory
 from eorml.pipeline.recipe import Recipe
+from eorml.plumbing import files
+from eorml.plumbing.identity import describe, fingerprint
 
 CLEAR_LEAD = 2  # Standard errors.
 ROUGH_NATS = 0.5

@@ -6,12 +6,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from eorml import files
 from eorml.campaign.campaign import RUN_FILE, Campaign
 from eorml.cube import Cube
-from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
-from eorml.identity import describe, fingerprint
 from eorml.inference.posterior import Posterior
 from eorml.io.cubes import Metadata, examine, is_cube
 from eorml.io.spectra import read_power
@@ -20,7 +17,10 @@ from eorml.pipeline.folder import RunFolder
 from eorml.pipeline.learned import with_networks
 from eorml.pipeline.recipe import Recipe
 from eorml.pipeline.results import Observation, answer
-from eorml.summaries.base import Measurement
+from eorml.plumbing import files
+from eorml.plumbing.errors import InputError, unknown
+from eorml.plumbing.identity import describe, fingerprint
+from eorml.protocols import Measurement
 
 State = Literal["clean", "measured", "filtered"]
 DONE = {

@@ -12,17 +12,17 @@ from pydantic import BeforeValidator, Field
 
 from eorml.campaign.stencil import simulate_differences
 from eorml.campaign.workers import Workers
+from eorml.compression.compressor import Compressor
+from eorml.compression.imnn import train_imnn
 from eorml.cube import Cube
 from eorml.diagnostics.forecast import steps_for
-from eorml.errors import InputError
-from eorml.identity import describe, fingerprint
-from eorml.learning.compressor import Compressor
-from eorml.learning.imnn import train_imnn
 from eorml.pipeline.network import Reconstruction
 from eorml.pipeline.toml import within
-from eorml.record import Count, Record
-from eorml.summaries.base import Measurement
-from eorml.summaries.combined import After, measure
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.identity import describe, fingerprint
+from eorml.plumbing.record import Count, Record
+from eorml.protocols import Measurement, as_summary
+from eorml.summaries.combined import After
 
 if TYPE_CHECKING:
     from eorml.pipeline.recipe import Recipe
@@ -79,7 +79,7 @@ def with_stand_ins(recipe: Recipe) -> Recipe:
     """For trials: each IMNN measures its input, and gives as many numbers as it will."""
     size = len(recipe.prior)
     return _replaced(
-        recipe, lambda one: lambda cube: measure(one.summary, cube).values.mean().expand(size)
+        recipe, lambda one: lambda cube: as_summary(one.summary)(cube).values.mean().expand(size)
     )
 
 

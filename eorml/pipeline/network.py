@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from eorml import files
-from eorml.errors import unknown
-from eorml.learning.domain import Domain
-from eorml.learning.loop import Schedule
-from eorml.learning.reconstructor import Reconstructor
-from eorml.learning.stream import Skies
-from eorml.learning.train import train_reconstructor
 from eorml.pipeline.toml import read_tables, within
-from eorml.record import Count, Record
+from eorml.plumbing import files
+from eorml.plumbing.errors import unknown
+from eorml.plumbing.record import Count, Record
+from eorml.reconstruction.domain import Domain
+from eorml.reconstruction.reconstructor import Reconstructor
+from eorml.reconstruction.stream import Skies
+from eorml.reconstruction.train import train_reconstructor
+from eorml.training.loop import Schedule
 
 KEYS = ("seed", "start", "domain", "skies", "network", "training")
 

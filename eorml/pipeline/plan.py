@@ -14,18 +14,18 @@ import cloudpickle
 import psutil
 import torch
 
-from eorml import seeds
 from eorml.campaign.design import Design
 from eorml.campaign.differences import Differences
 from eorml.campaign.job import Job, Outcome, Task
 from eorml.campaign.process import Child
-from eorml.errors import InputError, SimulationError
+from eorml.compression.imnn import train_imnn
 from eorml.io.library import Library
-from eorml.learning.imnn import train_imnn
 from eorml.pipeline.learned import Untrained, with_stand_ins
 from eorml.pipeline.recipe import Recipe
+from eorml.plumbing import seeds
+from eorml.plumbing.errors import InputError, SimulationError
+from eorml.protocols import as_summary
 from eorml.sky.simulator import Simulator
-from eorml.summaries.combined import measure
 
 PROCESS_BYTES = 350e6  # Python with torch and astropy loaded.
 OBSERVING_COPIES = 12  # Of a cube, at the peak of the telescope, wedge and summaries.
@@ -60,7 +60,8 @@ class Plan:
 
 def _voxels(recipe: Recipe) -> int:
     """Of each sky; zero for a user's simulator, whose grid is not known until it runs."""
-    return recipe.sky.geometry(recipe.truth).voxels if hasattr(recipe.sky, "geometry") else 0
+    geometry = recipe.model.sky.geometry(recipe.truth)
+    return geometry.voxels if geometry else 0
 
 
 def worker_bytes(recipe: Recipe) -> float:
@@ -196,7 +197,7 @@ def _training_seconds(recipe: Recipe, entries: int) -> float:
 
 def _imnn_seconds(recipe: Recipe, imnn: Untrained) -> float:
     size, settings = len(recipe.prior), imnn.settings
-    entries = measure(imnn.summary, recipe.model(recipe.truth, seed=0)).values.numel()
+    entries = as_summary(imnn.summary)(recipe.model(recipe.truth, seed=0)).values.numel()
     plus, minus = torch.randn(2, size, min(settings.pairs, 40), entries)
     skies = torch.randn(min(settings.skies, max(320, 25 * (size + 1))), entries)
     noise = Differences(skies, plus, minus, torch.ones(size), summary=imnn.summary)

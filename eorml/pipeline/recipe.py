@@ -11,23 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from eorml import seeds
 from eorml.campaign.campaign import bands_of
 from eorml.campaign.design import Role
+from eorml.compression.compressor import Compressor
+from eorml.compression.imnn import require_enough
 from eorml.cube import Cube
 from eorml.diagnostics.forecast import steps_for
-from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
 from eorml.inference.settings import LIKELIHOODS, Training
 from eorml.instrument.foregrounds import Foregrounds
 from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
 from eorml.io.library import Library
-from eorml.learning.compressor import Compressor
-from eorml.learning.imnn import require_enough
 from eorml.pipeline.learned import Imnn, Reconstructed, with_stand_ins
 from eorml.pipeline.network import Compression, Reconstruction
-from eorml.pipeline.tables import (
+from eorml.pipeline.sections import (
     CalibrationSet,
     Fiducial,
     FisherSet,
@@ -37,11 +35,14 @@ from eorml.pipeline.tables import (
 )
 from eorml.pipeline.toml import overridden, read_tables, within
 from eorml.pipeline.user_code import UserFunction
+from eorml.plumbing import seeds
+from eorml.plumbing.errors import InputError, unknown
+from eorml.plumbing.record import Record
 from eorml.prior import Prior
-from eorml.record import Record
+from eorml.protocols import as_summary
 from eorml.sky.gaussian import GaussianSky
 from eorml.sky.simulator import Simulator
-from eorml.summaries.combined import Concatenate, measure
+from eorml.summaries.combined import Concatenate
 from eorml.summaries.kinds import KINDS
 from eorml.summaries.maps import Maps
 
@@ -169,7 +170,7 @@ class Recipe:
 
         It is empty for a user's simulator, whose grid is not known.
         """
-        if not hasattr(self.sky, "geometry"):
+        if self.model.sky.geometry(self.truth) is None:
             return {}
         draws = self.prior.sample(1000, seed=0)
         points = [self.truth]
@@ -190,7 +191,7 @@ class Recipe:
                     cube = ForwardModel(self.sky, step).observe(cube, seed=0)
             for name, summary in with_stand_ins(self).summaries.items():
                 with within(name):
-                    length = measure(summary, cube).values.shape[-1]
+                    length = as_summary(summary)(cube).values.shape[-1]
                     if lengths.setdefault(name, length) != length:
                         raise InputError(
                             "which bins hold modes changes with the redshift; use wider bins, or a "

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml import files
 from eorml.campaign.campaign import Campaign
 from eorml.campaign.design import Role
 from eorml.cube import Cube
@@ -19,17 +18,18 @@ from eorml.diagnostics.forecast import Information
 from eorml.diagnostics.information import information_gain
 from eorml.diagnostics.predictive import predictive_check, replicates
 from eorml.diagnostics.sbc import Calibration
-from eorml.errors import SamplingError
 from eorml.forward import ForwardModel
-from eorml.identity import describe
 from eorml.inference.posterior import Posterior
 from eorml.pipeline import folder as paths
 from eorml.pipeline.folder import RunFolder
 from eorml.pipeline.forecast import fisher_results
 from eorml.pipeline.recipe import Recipe
+from eorml.plumbing import files
+from eorml.plumbing.errors import SamplingError
+from eorml.plumbing.identity import describe
+from eorml.protocols import Measurement
 from eorml.report import page
 from eorml.report.labels import latex
-from eorml.summaries.base import Measurement
 from eorml.summaries.combined import After
 
 LEVELS = {"low_95": 0.025, "low": 0.16, "median": 0.5, "high": 0.84, "high_95": 0.975}

@@ -13,15 +13,15 @@ from eorml.campaign.campaign import Campaign
 from eorml.campaign.design import Role
 from eorml.campaign.run import simulate
 from eorml.campaign.workers import Workers
-from eorml.errors import SimulationError, StorageError, unknown
 from eorml.forward import ForwardModel
-from eorml.identity import describe
 from eorml.pipeline import folder as names
 from eorml.pipeline.folder import RunFolder
 from eorml.pipeline.forecast import rank
 from eorml.pipeline.learned import with_networks
 from eorml.pipeline.plan import require_disk, require_memory
 from eorml.pipeline.recipe import Recipe
+from eorml.plumbing.errors import SimulationError, StorageError, unknown
+from eorml.plumbing.identity import describe
 
 if TYPE_CHECKING:
     from eorml.inference.posterior import Posterior

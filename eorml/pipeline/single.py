@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from eorml import files
 from eorml.cube import Cube
-from eorml.errors import InputError, unknown
 from eorml.forward import ForwardModel
-from eorml.identity import describe
 from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
 from eorml.io.cubes import Metadata, examine, require_writable, write
 from eorml.pipeline.toml import overridden
-from eorml.summaries.base import Measurement
+from eorml.plumbing import files
+from eorml.plumbing.errors import InputError, unknown
+from eorml.plumbing.identity import describe
+from eorml.protocols import Measurement
 from eorml.summaries.binning import occupied
 from eorml.summaries.kinds import KINDS
 

@@ -7,7 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from eorml.errors import InputError
+from eorml.plumbing.errors import InputError
 
 
 def read_tables(path: str | Path, overrides: Sequence[str]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from eorml.errors import InputError
-from eorml.record import Record
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Record
 
 
 class UserFunction(Record):

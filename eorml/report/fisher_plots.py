@@ -10,7 +10,7 @@ from scipy import stats
 
 from eorml.diagnostics.fisher import Fisher
 from eorml.diagnostics.forecast import FisherDistribution, Information
-from eorml.errors import InputError
+from eorml.plumbing.errors import InputError
 from eorml.report.labels import BLUE, COLOURS, label
 
 

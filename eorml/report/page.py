@@ -11,16 +11,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from eorml import files
 from eorml.campaign.campaign import Campaign
 from eorml.cube import Cube
 from eorml.diagnostics.forecast import Information
 from eorml.diagnostics.sbc import Calibration
+from eorml.plumbing import files
+from eorml.protocols import Measurement
 from eorml.report import plots
 from eorml.report.fisher_plots import plot_fisher_distribution
 from eorml.report.posterior_plots import plot_calibration, plot_posteriors
 from eorml.report.summary_plots import plot_summary
-from eorml.summaries.base import Measurement
 
 
 def render(

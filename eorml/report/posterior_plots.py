@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy import stats
 
-from eorml.arrays import as_tensor
 from eorml.diagnostics.sbc import Calibration
 from eorml.diagnostics.uniformity import LEVELS, Bands
-from eorml.errors import InputError
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError
 from eorml.report.labels import BLUE, COLOURS, GREY, RED, label
 
 COLUMNS = 4

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 from matplotlib.figure import Figure
 
-from eorml.errors import InputError
-from eorml.summaries.base import Measurement
+from eorml.plumbing.errors import InputError
+from eorml.protocols import Measurement
 
 K = "k [Mpc$^{-1}$]"
 

@@ -7,17 +7,19 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from eorml import fourier, seeds
-from eorml.arrays import as_tensor
+from eorml import fourier
 from eorml.cosmology import planck
 from eorml.cube import Cube
-from eorml.errors import InputError, unknown
 from eorml.geometry import Geometry
+from eorml.plumbing import seeds
+from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.errors import InputError, unknown
+from eorml.plumbing.record import Positive, Record
 from eorml.prior import Prior, rows_of
-from eorml.record import Positive, Record
+from eorml.protocols import Sky
 
 
-class GaussianSky(Record):
+class GaussianSky(Record, Sky):
     """A zero-mean Gaussian field with Δ²(k) = 10^`log10_amplitude` (k / `pivot_k`)^`slope` mK².
 
     It is called like a `Simulator`. Unnamed parameters keep the values given here.

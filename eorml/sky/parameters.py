@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from eorml.errors import InputError
+from eorml.plumbing.errors import InputError
 
 OURS = {
     "log10_f_star10": "F_STAR10",

@@ -22,7 +22,7 @@ from py21cmfast.drivers import single_field
 from py21cmfast.wrapper import cfuncs
 
 from eorml.cube import Cube
-from eorml.errors import InputError, unknown
+from eorml.plumbing.errors import InputError, unknown
 from eorml.sky.parameters import OURS, RENAMED_IN_4_3, Physics, canonical
 from eorml.sky.request import Cone, Request
 

@@ -9,7 +9,7 @@ from astropy import units
 from astropy.cosmology import FLRW
 
 from eorml.cosmology import distance_mpc, slice_redshifts
-from eorml.errors import InputError
+from eorml.plumbing.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from typing import Any, Literal, Self
 from astropy.cosmology import FLRW
 from pydantic import Field, PrivateAttr, model_validator
 
-from eorml import seeds
-from eorml.arrays import choose_device
 from eorml.cube import Cube
-from eorml.errors import InputError
 from eorml.geometry import Geometry
+from eorml.plumbing import seeds
+from eorml.plumbing.arrays import choose_device
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Device, Interval, NonNegative, Positive, Record
 from eorml.prior import Prior, by_name, rows_of
-from eorml.record import Device, Interval, NonNegative, Positive, Record
+from eorml.protocols import Sky
 from eorml.sky.fast import engine as fast
 from eorml.sky.fast.settings import require_variable, resolved, split_inputs
 from eorml.sky.parameters import OURS, Physics, canonical, canonical_inputs
@@ -34,7 +35,7 @@ def _reference() -> Any:
         raise InputError(f"21cmFAST cannot be imported ({error}); run `eorml doctor`") from None
 
 
-class Simulator(Record):
+class Simulator(Record, Sky):
     """Coeval boxes or light cones of 21-cm brightness.
 
     >>> sky = Simulator(cells=16, box_mpc=48, redshift=8.0, engine="torch")
@@ -156,7 +157,7 @@ class Simulator(Record):
         """Whether one call with many values of these parameters beats a call for each."""
         return self.engine == "torch" and "redshift" not in names
 
-    def peak_bytes(self, parameters: Mapping[str, Any], batch: int) -> float:
+    def peak_bytes(self, parameters: Mapping[str, Any], batch: int, seeds: int = 1) -> float:
         """Roughly the most memory that a call takes, leaving out the torch engine's cache."""
         request, values = self._resolve(parameters)
         if self.engine == "torch":

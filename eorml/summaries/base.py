@@ -1,8 +1,7 @@
-"""What every summary shares: batches, sections of a light cone, and the record it returns."""
+"""What our own summaries share: batches, and sections of a light cone."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, ClassVar, Self
@@ -12,39 +11,18 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
-from eorml.arrays import require_finite, slabs
 from eorml.cosmology import frequency_mhz
 from eorml.cube import Cube, require_cube
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.record import Count, Edges, Record
-
-Bins = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """A summary's values, and what each entry is. Bins can be read as attributes, such as `.k`."""
-
-    values: Tensor
-    """(..., entries), with the cube's batch axes in front."""
-    bins: Bins
-    """Columns of length `entries`, on the CPU. `redshift` is the middle of the entry's section."""
-    summary: Any
-    """What made it."""
-    parts: tuple[Measurement, ...] = field(default=(), repr=False)
-    """The measurements that a `Concatenate` joined."""
-
-    def __getattr__(self, name: str) -> Tensor:
-        if name not in (bins := vars(self).get("bins", {})):
-            raise AttributeError(f"this measurement has no '{name}'; its bins are {list(bins)}")
-        return bins[name]
+from eorml.plumbing.arrays import require_finite, slabs
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Count, Edges, Record
+from eorml.protocols import Bins, Measurement, Summary
 
 
-class Summary(Record):
+class Statistic(Record, Summary):
     """A summary of a whole cube, or of each section of a light cone in turn."""
 
-    takes_batches: ClassVar[bool] = True
     kind: ClassVar[str]
     """Its name in a recipe."""
 

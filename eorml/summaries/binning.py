@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from eorml import fourier
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.summaries.base import Bins
+from eorml.plumbing.errors import InputError
+from eorml.protocols import Bins
 
 
 @dataclass(frozen=True)

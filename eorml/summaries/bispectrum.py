@@ -16,11 +16,12 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from eorml import fourier
-from eorml.arrays import slabs, zeros
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.record import Edges
-from eorml.summaries.base import Bins, Summary, ratio
+from eorml.plumbing.arrays import slabs, zeros
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Edges
+from eorml.protocols import Bins
+from eorml.summaries.base import Statistic, ratio
 from eorml.summaries.binning import bin_of, empty_bins
 
 Triple = tuple[int, int, int]
@@ -33,7 +34,7 @@ SHAPES = {
 }
 
 
-class Bispectrum(Summary):
+class Bispectrum(Statistic):
     """B(k₁, k₂, k₃) in mK³ Mpc⁶, with k₁ ≤ k₂ ≤ k₃ each in a bin of `k_edges`.
 
     Bins: each side's mean `k1`, `k2`, `k3`, and the number of `triangles`. Combinations of bins

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eorml.summaries.base import Summary
+from eorml.summaries.base import Statistic
 from eorml.summaries.bispectrum import Bispectrum
 from eorml.summaries.combined import Concatenate
 from eorml.summaries.maps import Maps
@@ -10,7 +10,7 @@ from eorml.summaries.morphology import BubbleSizes, MinkowskiFunctionals, Moment
 from eorml.summaries.power import CrossPower, PowerSpectrum1D, PowerSpectrum2D
 from eorml.summaries.wavelets import WaveletScattering
 
-KINDS: dict[str, type[Summary]] = {
+KINDS: dict[str, type[Statistic]] = {
     summary.kind: summary
     for summary in (
         *(PowerSpectrum1D, PowerSpectrum2D, CrossPower, Bispectrum),

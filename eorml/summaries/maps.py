@@ -6,13 +6,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.record import Count
-from eorml.summaries.base import Bins, Summary, grid_of
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Count
+from eorml.protocols import Bins
+from eorml.summaries.base import Statistic, grid_of
 
 
-class Maps(Summary):
+class Maps(Statistic):
     """The mean brightness in mK in each cell of a coarser grid, flattened in C order.
 
     Coarse cells need not hold a whole number of voxels. After a wedge the signal lies at high k∥,

@@ -12,10 +12,11 @@ from pydantic import Field
 from torch import Tensor
 
 from eorml import fourier
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.record import Edges, NonNegative, Numbers, Sizes
-from eorml.summaries.base import Bins, Summary, grid_of, ratio
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Edges, NonNegative, Numbers, Sizes
+from eorml.protocols import Bins
+from eorml.summaries.base import Statistic, grid_of, ratio
 
 
 def smoothed(brightness: Tensor, geometry: Geometry, sigma_mpc: float) -> Tensor:
@@ -42,7 +43,7 @@ def _centred(brightness: Tensor) -> tuple[Tensor, Tensor]:
     return flat, flat.square().mean(1)
 
 
-class MinkowskiFunctionals(Summary):
+class MinkowskiFunctionals(Statistic):
     """V₀ to V₃, per unit volume, of the regions brighter than each threshold.
 
     They are the volume fraction, area / 6, integrated mean curvature / 3π and Euler characteristic,
@@ -97,7 +98,7 @@ def _functionals(field: Tensor, thresholds: list[float], geometry: Geometry) -> 
     )
 
 
-class BubbleSizes(Summary):
+class BubbleSizes(Statistic):
     """dP/d ln R of the distance R from a point in a dark region to its edge.
 
     This is the mean-free-path measure of Mesinger & Furlanetto 2007, from every point rather than
@@ -142,7 +143,7 @@ def _runs(dark: Tensor, axis: int, steps: list[int]) -> Tensor:
     return torch.stack(counts, -1)
 
 
-class Moments(Summary):
+class Moments(Statistic):
     """The variance in mK², skewness and excess kurtosis, after each Gaussian smoothing.
 
     Bins: `smoothing_mpc`, and `order` (2, 3, 4), which varies fastest.

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from eorml import fourier
 from eorml.cube import Cube
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.record import Edges
-from eorml.summaries.base import Bins, Measurement, Summary, ratio
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Edges
+from eorml.protocols import Bins, Measurement
+from eorml.summaries.base import Statistic, ratio
 from eorml.summaries.binning import binning
 
 TAPERS = {"hann": torch.hann_window, "blackman": torch.blackman_window}
 
 
-class _Spectrum(Summary):
+class _Spectrum(Statistic):
     taper: Literal["hann", "blackman"] | None = None
     """Either "hann" or "blackman", along the line of sight. It keeps the power of white noise."""
 

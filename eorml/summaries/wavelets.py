@@ -9,13 +9,14 @@ from pydantic import Field
 from torch import Tensor
 
 from eorml import fourier
-from eorml.errors import InputError
 from eorml.geometry import Geometry
-from eorml.record import Positive, Sizes
-from eorml.summaries.base import Bins, Summary
+from eorml.plumbing.errors import InputError
+from eorml.plumbing.record import Positive, Sizes
+from eorml.protocols import Bins
+from eorml.summaries.base import Statistic
 
 
-class WaveletScattering(Summary):
+class WaveletScattering(Statistic):
     """Means of U[σ₁, l] T and of U[σ₂, l] U[σ₁, l] T with σ₂ > σ₁, each raised to `power`.
 
     U[σ, l] T = √(Σ_m |T ∗ ψ|²), where ψ(k) = (−i k σ)^l exp(−k²σ²/2) C_lm(k̂) and Σ_m C_lm² = 1.

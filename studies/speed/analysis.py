@@ -16,7 +16,7 @@ from observing import CELL, cube_of
 from timing import compared, in_fresh_process, on_cuda, peak_gb, record
 
 import eorml as eo
-from eorml.learning.reconstructor import build
+from eorml.reconstruction.reconstructor import build
 
 SHAPES = {"64³": (64, 64, 64), "256³": (256, 256, 256), "200 × 200 × 1000 cone": (200, 200, 1000)}
 FISHERS = {"500 skies of 50 entries": (500, 50, 50), "5000 skies of 500 entries": (5000, 500, 500)}

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import assert_same_campaign
 
 import eorml as eo
-from eorml import files, identity
 from eorml.campaign import store
+from eorml.plumbing import files, identity
 
 SKY = eo.Simulator(engine="torch", cells=12, box_mpc=48, redshift=8.0, device="cpu")
 PRIOR = eo.Prior(log10_f_esc10=(-1.5, -0.5), log10_m_turn=(8, 9))

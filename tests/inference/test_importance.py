@@ -7,10 +7,10 @@ import torch
 from scipy import stats
 
 import eorml as eo
-from eorml import seeds
 from eorml.inference import importance
 from eorml.inference.coordinates import Coordinates
 from eorml.inference.likelihoods import GaussianMixture, Likelihood
+from eorml.plumbing import seeds
 
 PRIOR = eo.Prior(**dict.fromkeys("abcde", (-2, 2)))
 COORDINATES = Coordinates(PRIOR)

@@ -8,7 +8,7 @@ import torch
 from torch.distributions import Categorical, LogNormal, MixtureSameFamily, MultivariateNormal
 
 import eorml as eo
-from eorml import seeds
+from eorml.plumbing import seeds
 
 PRIOR = eo.Prior(a=(-1, 1), b={"log_uniform": (1, 10)})
 COVARIANCE = 0.3**2 * (0.8 + 0.2 * torch.eye(3).double())

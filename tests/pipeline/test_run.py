@@ -267,7 +267,7 @@ def test_the_plan_predicts_the_disk(finished, monkeypatch):
 
 
 def test_help_loads_nothing_heavy():
-    script = "import sys, eorml.cli; print(*{name.split('.')[0] for name in sys.modules})"
+    script = "import sys, eorml.cli.commands; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "numpy", "astropy", "pydantic"} & set(loaded)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eorml import fourier
-from eorml.arrays import slabs
+from eorml.plumbing.arrays import slabs
 from eorml.sky.fast.initial import STARTING_REDSHIFT, InitialConditions
 from eorml.sky.fast.tables import Tables
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml.arrays import require_finite, slabs, zeros
 from eorml.cosmology import distance_mpc, hubble_per_mpc
 from eorml.cube import Cube
 from eorml.geometry import Geometry
+from eorml.plumbing.arrays import require_finite, slabs, zeros
 from eorml.sky.fast import collapse, density, ionisation
 from eorml.sky.fast.initial import InitialConditions
 from eorml.sky.fast.settings import Settings

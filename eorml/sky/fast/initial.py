@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml import fourier, seeds
-from eorml.arrays import slabs, zeros
+from eorml import fourier
+from eorml.plumbing import seeds
+from eorml.plumbing.arrays import slabs, zeros
 from eorml.sky.fast.tables import Tables
 
 STARTING_REDSHIFT = 300.0

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from eorml import fourier
-from eorml.arrays import zeros
+from eorml.plumbing.arrays import zeros
 from eorml.sky.fast.collapse import DENSITY_STEPS, Haloes, Scales, Sources
 
 SHARP_K = (9 * math.pi / 2) ** (1 / 3)  # k R of the sharp-k filter with a top hat's volume.

@@ -10,7 +10,7 @@ from astropy.cosmology import FLRW
 from torch import Tensor
 
 from eorml.cosmology import planck
-from eorml.errors import InputError, unknown
+from eorml.plumbing.errors import InputError, unknown
 from eorml.sky.fast.tables import COSMOLOGY, Tables, tables_for
 from eorml.sky.parameters import OURS, canonical
 from eorml.sky.request import Request

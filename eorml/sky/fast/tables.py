@@ -13,9 +13,9 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.interpolate import CubicSpline
 
-from eorml import files
 from eorml.cosmology import HUBBLE, OMEGA_B, OMEGA_M
-from eorml.errors import InputError
+from eorml.plumbing import files
+from eorml.plumbing.errors import InputError
 from eorml.sky.request import Request
 
 DEFAULT_FILE = Path(__file__).with_name("planck18.h5")

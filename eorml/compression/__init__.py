@@ -1,0 +1,1 @@
+"""Learned summaries: MOPED, the IMNN, and compressors trained over the prior."""

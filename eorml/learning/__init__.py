@@ -1,1 +1,0 @@
-"""Our own networks, and the one loop that trains them."""

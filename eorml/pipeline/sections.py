@@ -1,0 +1,71 @@
+"""The tables of a recipe that no other module has a record for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from torch import Tensor
+
+from eorml.campaign.campaign import Campaign
+from eorml.campaign.run import CampaignSettings
+from eorml.inference.settings import FEWEST_SIMULATIONS
+from eorml.plumbing import seeds
+from eorml.plumbing.record import Edges, Positive, Record
+
+Size = Annotated[int, Field(ge=1, le=seeds.MAX_INDEX)]
+
+
+class TrainingSet(CampaignSettings):
+    size: Annotated[int, Field(ge=FEWEST_SIMULATIONS, le=seeds.MAX_INDEX)]
+    """The number of simulations."""
+    keep_skies: bool = True
+    """False stores only summaries, so another telescope or summary needs new simulations."""
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        return self.model_dump(include={"time_limit_s", "max_failed_fraction"})
+
+
+class NeutralFraction(Record):
+    redshift_edges: Edges | None = None
+    """It is inferred in each band between these, or else as the mean over the whole sky."""
+
+    def of(self, campaign: Campaign) -> dict[str, Tensor]:
+        return campaign.neutral_fractions(self.redshift_edges or ())
+
+
+class Fiducial(Record):
+    parameters: dict[str, float] = Field(default_factory=dict)
+    """Of the classical likelihood's covariance, and of an IMNN; by default each prior's median."""
+    size: Size = 500
+    """Skies for that covariance, each with its own seed."""
+
+
+class FisherSet(Record):
+    points: Size = 150
+    """Draws from the prior at which the Fisher matrix is found."""
+    skies: Size = 500
+    """At each point, for the covariance. Use twice the longest summary's entries, or more."""
+    pairs: Annotated[int, Field(ge=3)] = 50
+    """Of skies at each point, for each parameter's derivative."""
+    steps: dict[str, Positive] = Field(default_factory=dict)
+    """Half of each central difference; by default a sixth of the prior's standard deviation."""
+    combinations: list[list[str]] = Field(default_factory=list)
+    """Names of [summary.NAME] tables to rank together, besides each alone."""
+
+
+class CalibrationSet(Record):
+    size: Size = 300
+    """Unseen skies, each with its own seed."""
+    samples: Annotated[int, Field(ge=20, le=10_000)] = 250
+    """From each one's posterior."""
+
+
+class Mock(Record):
+    parameters: dict[str, float] = Field(default_factory=dict)
+    """The truth; by default each prior's median."""
+    engine: Literal["21cmfast", "torch"] | None = None
+    """By default that of [sky]."""
+    foregrounds: dict[str, Any] | None = None
+    """The keys of [foregrounds], for residuals that the mock has and the simulations lack."""
+    samples: Annotated[int, Field(ge=100, le=10_000_000)] = 20_000
+    """From its posterior."""

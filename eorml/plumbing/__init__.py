@@ -1,0 +1,1 @@
+"""What every layer needs and no cosmologist asks about: errors, files, seeds and settings."""

@@ -1,0 +1,1 @@
+"""Recovering the sky, and its ionised regions, from filtered and noisy data."""
