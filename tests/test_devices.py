@@ -6,7 +6,6 @@ Each test runs on CUDA where there is a GPU, and otherwise on a stand-in that on
 import numpy as np
 import pytest
 import torch
-from pretend_cuda import CUDA, PretendCuda
 from summaries.test_every_summary import ALL
 from support import white
 
@@ -17,25 +16,6 @@ STEPS = [
     eo.Telescope("ska-aa4", hours=1e4),
     eo.Wedge(angle_deg=20),
 ]
-CHOOSERS = ("sky.simulator", "training.loop", "inference.training")
-
-
-@pytest.fixture(params=["cuda", "pretend"])
-def gpu(request, monkeypatch):
-    if (request.param == "cuda") != torch.cuda.is_available():
-        pytest.skip("needs a CUDA device" if request.param == "cuda" else "there is a real one")
-    if request.param == "cuda":
-        yield
-        return
-    for module in CHOOSERS:
-        monkeypatch.setattr(
-            f"eorml.{module}.choose_device",
-            lambda name: CUDA if name == "cuda" else torch.device("cpu"),
-        )
-    monkeypatch.setattr("sbi.inference.trainers.base.process_device", lambda name: name)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
-    with PretendCuda():
-        yield
 
 
 def test_mixing_devices_is_an_error(gpu):
