@@ -38,6 +38,7 @@ from .pipeline.recipe import Recipe as Recipe
 from .pipeline.run import run as run
 from .plumbing.errors import EormlError as EormlError
 from .plumbing.errors import InputError as InputError
+from .plumbing.errors import RangeError as RangeError
 from .plumbing.errors import SamplingError as SamplingError
 from .plumbing.errors import SimulationError as SimulationError
 from .plumbing.errors import StorageError as StorageError

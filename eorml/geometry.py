@@ -28,6 +28,8 @@ class Geometry:
     """One for each slice along the line of sight; all equal in a coeval box."""
     cosmology: FLRW = field(hash=False)
     filters: tuple[Filter, ...] = ()
+    cut_from: tuple[float, ...] | None = None
+    """For a section of a filtered light cone, the redshifts of the whole cone."""
 
     @property
     def is_light_cone(self) -> bool:
@@ -55,7 +57,15 @@ class Geometry:
     def section(self, slices: slice) -> Geometry:
         """The geometry of a stretch of the line of sight."""
         redshifts = self.redshifts[slices]
-        return replace(self, shape=(*self.shape[:2], len(redshifts)), redshifts=redshifts)
+        whole = self.cut_from
+        if self.filters and self.is_light_cone and redshifts != self.redshifts:
+            whole = whole or self.redshifts
+        shape = (*self.shape[:2], len(redshifts))
+        return replace(self, shape=shape, redshifts=redshifts, cut_from=whole)
+
+    def unfiltered(self) -> Geometry:
+        """The grid alone."""
+        return replace(self, filters=(), cut_from=None)
 
     def kept_modes(self) -> Tensor:
         """Which `rfftn` modes survive every filter. The mean is never counted as a mode."""

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 def test_no_collisions_where_random_seeds_would_have_ten():
     drawn = {
         seeds.derive(7, index, purpose)
-        for purpose in seeds.PURPOSES[:3]
+        for purpose in ("training sky", "calibration sky", "simulator sky")
         for index in range(100_000)
     }
     assert len(drawn) == 300_000

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Annotated, Self
+from itertools import pairwise
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from eorml.plumbing.record import NonNegative, Positive, Record
 from eorml.protocols import Step
 
 OVERLAP = 4  # How many of the rolling windows cover each slice.
+LEAST_RESPONSE = 0.05  # Keeps the correction finite, for a cone shorter than its modes need.
 LEAST_OUTSIDE = 0.5  # Soft edges, ours or a user's, leave some of the variance inside the wedge.
 
 
@@ -40,6 +42,8 @@ class Wedge(Record, Step):
     """A floor in k∥, in 1/Mpc."""
     window_mpc: Positive = 256.0
     """The length of the tapered window that rolls along a light cone."""
+    correct_edge: bool = True
+    """Spectra of a light cone divide out the power that the soft edge takes from kept modes."""
 
     @model_validator(mode="after")
     def _one_slope(self) -> Self:
@@ -69,7 +73,7 @@ class Wedge(Record, Step):
 
     def __call__(self, cube: Cube) -> Cube:
         require_cube(cube, "a step's input")
-        sky, grid = cube.brightness_mk, replace(cube.geometry, filters=())
+        sky, grid = cube.brightness_mk, cube.geometry.unfiltered()
         if grid.is_light_cone:
             filtered = _rolling(self, grid, sky.device, sky.dtype).apply(sky)
         else:
@@ -79,6 +83,12 @@ class Wedge(Record, Step):
             filtered = torch.fft.irfftn(modes, grid.shape, dim=fourier.SPACE)
         return cube.with_brightness(filtered, filtered_by=self)
 
+    def describe(self) -> dict[str, Any]:
+        settings = super().describe()
+        if self.correct_edge:
+            del settings["correct_edge"]
+        return settings
+
     def require_applied(self, cube: Cube) -> None:
         """Refuse data that are said to have had this wedge, if most of their power is inside it."""
         before, after = (float(one.brightness_mk.var()) for one in (cube, self(cube)))
@@ -87,6 +97,43 @@ class Wedge(Record, Step):
                 f"{1 - after / before:.0%} of these data's variance lies inside the wedge, so they "
                 "have not had it; have it applied instead"
             )
+
+
+def uncorrected(cube: Cube) -> Cube:
+    """The same data, as if their wedge had `correct_edge=False`."""
+    filters = tuple(
+        step.replace(correct_edge=False) if isinstance(step, Wedge) else step
+        for step in cube.filters
+    )
+    return Cube.on(replace(cube.geometry, filters=filters), cube.brightness_mk)
+
+
+def edge_response(geometry: Geometry, window: Tensor | None = None) -> Tensor | None:
+    """The share of white noise's power that the wedge leaves in each `rfftn` mode of a light cone.
+
+    Near the wedge's edge it is below 1 even in kept modes, since the rolling filter is soft and a
+    section is short. It is 1 in removed modes, and None if there is nothing to correct.
+
+    Args:
+        window: the taper that the spectrum applies along the line of sight.
+    """
+    wedges = [step for step in geometry.filters if isinstance(step, Wedge) and step.correct_edge]
+    if not wedges or not geometry.is_light_cone:
+        return None
+    (x, y, slices), redshifts = geometry.shape, geometry.cut_from or geometry.redshifts
+    cone = replace(geometry.unfiltered(), shape=(x, y, len(redshifts)), redshifts=redshifts)
+    start = redshifts.index(geometry.redshifts[0])
+    window = torch.ones(slices) if window is None else window.float().cpu()
+    waves = torch.zeros(slices // 2 + 1, len(redshifts), dtype=torch.complex64)
+    waves[:, start : start + slices] = torch.fft.rfft((window / window.norm()).diag(), dim=0)
+    response = torch.ones(x, y, len(waves))
+    for wedge in wedges:
+        rolling = _rolling(wedge, cone, waves.device, torch.float32)
+        half = torch.ones(x * (y // 2 + 1), len(waves))
+        half[rolling.columns] = rolling.response(waves)
+        whole = half.view(x, -1, len(waves))[:, fourier.mode_numbers(y).abs()]
+        response *= whole.where(wedge.kept_modes(geometry), 1)
+    return response.clamp_(min=LEAST_RESPONSE)
 
 
 def _require_modes(kept: Tensor, grid: Geometry) -> None:
@@ -120,15 +167,40 @@ class _Rolling:
     def apply(self, sky: Tensor) -> Tensor:
         x, y, slices = sky.shape[-3:]
         modes = torch.fft.rfft2(fourier.as_channels(sky)).flatten(-2)
-        frames = modes[..., self.columns].mT[..., self.windows]
-        # Without its mean, a window's k∥ = 0 cannot leak through the taper.
-        frames = frames - (frames * (self.taper / self.taper.sum())).sum(-1, keepdim=True)
-        frames = torch.fft.ifft(torch.fft.fft(frames * self.taper) * self.masks) * self.shares
+        frames = self._spectra(modes[..., self.columns].mT)
+        frames = torch.fft.ifft(frames * self.masks) * self.shares
         lines = frames.new_zeros(*frames.shape[:-2], slices)
         lines.index_add_(-1, self.windows.flatten(), frames.flatten(-2))
         modes = torch.zeros_like(modes)
         modes[..., self.columns] = lines.mT
         return fourier.from_channels(torch.fft.irfft2(modes.unflatten(-1, (x, -1)), (x, y)))
+
+    def _spectra(self, lines: Tensor) -> Tensor:
+        """(..., windows, length) from (..., slices)."""
+        frames = lines[..., self.windows]
+        # Without its mean, a window's k∥ = 0 cannot leak through the taper.
+        frames = frames - (frames * (self.taper / self.taper.sum())).sum(-1, keepdim=True)
+        return torch.fft.fft(frames * self.taper)
+
+    def response(self, waves: Tensor) -> Tensor:
+        """(columns, waves): the variance of filtered white noise along each unit vector of `waves`.
+
+        The filter is a sum of one outer product for each mode of each window. A column nearer
+        k⊥ = 0 keeps all that a farther one does, so one running sum serves every column.
+        """
+        near = (waves.abs().sum(0)[self.windows] * self.shares).any(1)
+        slices = self.windows[near].unique()
+        reads = self._spectra(torch.eye(waves.shape[1])[slices])[:, near].flatten(1).T
+        writes = torch.fft.ifft(waves[:, self.windows[near]] * self.shares[near]).flatten(1)
+        masks = self.masks[:, near].flatten(1)
+        order = masks.sum(0).argsort(descending=True)
+        reads, writes = reads[order], writes[:, order]
+        counts, level_of_column = masks.sum(1).long().unique(return_inverse=True)
+        matrix, levels = waves.new_zeros(len(waves), len(slices)), []
+        for done, count in pairwise([0, *counts.tolist()]):
+            matrix.addmm_(writes[:, done:count], reads[done:count])
+            levels.append(torch.view_as_real(matrix).flatten(1).norm(dim=1).square())
+        return torch.stack(levels)[level_of_column]
 
 
 @lru_cache(maxsize=4)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml.plumbing.errors import InputError
+from eorml.plumbing.errors import InputError, RangeError
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -36,7 +36,7 @@ def require_finite(tensor: Tensor, name: str) -> None:
     """Refuse NaN and infinity, counting them."""
     # A sum is several times cheaper than a mask, and is finite for nearly every good input.
     if not tensor.sum().isfinite() and (bad := int((~tensor.isfinite()).sum())):
-        raise InputError(
+        raise RangeError(
             f"{name} has {bad} NaN or infinite values among {tensor.numel()}; "
             "mend or remove them first"
         )

@@ -16,6 +16,13 @@ class SimulationError(EormlError, RuntimeError):
     """Simulations failed, too many of them or one that the caller asked for."""
 
 
+class RangeError(InputError, SimulationError):
+    """Values are not finite, or lie outside the range in which a simulator works.
+
+    When a simulator raises this, a campaign records a failure at that θ and goes on.
+    """
+
+
 class SamplingError(EormlError, RuntimeError):
     """A sampler did not converge, so its samples cannot be trusted."""
 

@@ -18,6 +18,8 @@ from eorml import __version__
 from eorml.plumbing.errors import InputError, StorageError
 
 FORMAT_VERSION = 1
+REVISION = 2
+"""Rises when stored numbers change their meaning but not their layout. Files without it have 1."""
 TEMPORARY = ".unfinished-"
 LOCK = ".lock"
 LIBRARIES = ("21cmFAST", "torch", "sbi", "numpy", "astropy", "tools21cm", "21cmSense", "powerbox")
@@ -67,7 +69,7 @@ def write_text(path: str | Path, text: str) -> None:
 
 
 def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
-    header = {"format": f"eorml {kind}", "format_version": FORMAT_VERSION}
+    header = {"format": f"eorml {kind}", "format_version": FORMAT_VERSION, "revision": REVISION}
     return {**header, "versions": versions(), **content}
 
 
@@ -76,7 +78,7 @@ def _checked(path: str | Path, kind: str, content: Any) -> dict[str, Any]:
         raise InputError(f"{path} is not an eorml {kind} file")
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} has format version {content['format_version']}; upgrade eorml")
-    return content
+    return {"revision": 1} | content
 
 
 def write_json(path: str | Path, kind: str, content: Mapping[str, Any]) -> None:

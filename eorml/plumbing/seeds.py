@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,26 +16,24 @@ from eorml.plumbing.errors import InputError, unknown
 LIMIT = 2**32  # 21cmFAST and torch both keep 32 bits of a seed.
 MAX_INDEX = 2**27
 
-# Stored campaigns depend on each purpose's position: append only.
-PURPOSES = (
-    *(
-        f"{role} {use}"
-        for role in ("training", "calibration", "mock")
-        for use in ("sky", "noise", "parameters")
-    ),
-    "step",
-    "fit",
-    "sample",
-    "training step",
-    "network sky",
-    "network validation",
-    *(
-        f"{role} {use}"
-        for role in ("fiducial", "derivative")
-        for use in ("sky", "noise", "parameters")
-    ),
-    *(f"training {role} {use}" for role in ("fiducial", "derivative") for use in ("sky", "noise")),
+# Each purpose owns a range of 32-bit counters. Stored campaigns depend on the order: append only.
+_FIRST_PURPOSES = (
+    *("training sky", "training noise", "training parameters"),
+    *("calibration sky", "calibration noise", "calibration parameters"),
+    *("mock sky", "mock noise", "mock parameters"),
+    *("step", "fit", "sample", "training step", "network sky", "network validation"),
+    *("fiducial sky", "fiducial noise", "fiducial parameters"),
+    *("derivative sky", "derivative noise", "derivative parameters"),
+    *("training fiducial sky", "training fiducial noise"),
+    *("training derivative sky", "training derivative noise"),
 )
+_LATER_PURPOSES = ("simulator sky", "simulator noise", "simulator copy", "redraw")
+_SIZES = dict.fromkeys(_FIRST_PURPOSES, MAX_INDEX) | dict.fromkeys(_LATER_PURPOSES, 2**23)
+PURPOSES = {
+    purpose: range(end - size, end)
+    for (purpose, size), end in zip(_SIZES.items(), accumulate(_SIZES.values()), strict=True)
+}
+assert sum(_SIZES.values()) <= LIMIT
 
 
 def check(seed: Any) -> int:
@@ -53,10 +52,10 @@ def derive(seed: int, index: int, purpose: str) -> int:
     """
     if purpose not in PURPOSES:
         raise unknown("purpose", purpose, PURPOSES)
-    if not 0 <= index < MAX_INDEX:
-        raise InputError(f"index {index} is outside 0 to {MAX_INDEX - 1}")
-    counter = PURPOSES.index(purpose) * MAX_INDEX + int(index)
-    return _scramble(_scramble(check(seed) + 0x9E3779B9) + _scramble(counter))
+    counters = PURPOSES[purpose]
+    if not 0 <= index < len(counters):
+        raise InputError(f"index {index} of '{purpose}' is outside 0 to {len(counters) - 1}")
+    return _scramble(_scramble(check(seed) + 0x9E3779B9) + _scramble(counters[index]))
 
 
 def _scramble(word: int) -> int:

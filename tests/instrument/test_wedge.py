@@ -7,6 +7,7 @@ from support import full_k, white
 
 import eorml as eo
 from eorml.cosmology import planck
+from eorml.instrument.wedge import edge_response
 
 
 def test_published_angles_and_share_of_modes():
@@ -96,3 +97,21 @@ def test_foregrounds_in_a_cone_brighten_to_low_frequency_and_mostly_go():
     expected = (cone.frequencies_mhz[-10] / cone.frequencies_mhz[10]) ** -2.55
     assert float(rms[-20:].mean() / rms[:20].mean()) == pytest.approx(expected, rel=0.06)
     assert eo.Wedge(buffer_k=0.1)(dirty).brightness_mk[..., 30:-30].std() < 0.05
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(0, 20), slice(21, 46)])
+@pytest.mark.parametrize("tapered", [False, True])
+def test_the_edge_response_is_that_of_filtering_every_unit_impulse(part, tapered):
+    impulses = torch.zeros(60, 16, 15, 60)
+    impulses[:, 0, 0] = torch.eye(60)
+    cone = eo.Cube(impulses, 5.0, eo.slice_redshifts(7.0, 60, 5.0))
+    section = eo.Wedge(fov_deg=40, window_mpc=130)(cone).section(part)
+    slices = section.geometry.shape[2]
+    window = torch.hann_window(slices) if tapered else torch.ones(slices)
+    modes = torch.fft.rfftn(section.brightness_mk * window / window.norm(), dim=(1, 2, 3))
+    kept = section.geometry.kept_modes()
+    expected = modes.abs().square().sum(0)[kept]
+    assert expected.min() < 0.8
+    torch.testing.assert_close(
+        edge_response(section.geometry, window)[kept], expected, rtol=0, atol=1e-4
+    )
