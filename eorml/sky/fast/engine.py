@@ -1,71 +1,34 @@
 """Boxes and light cones from the pieces, reusing what a seed's skies share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import import_module
-from itertools import pairwise
-from typing import Any
+from itertools import accumulate, groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eorml.cosmology import distance_mpc, hubble_per_mpc
 from eorml.cube import Cube
-from eorml.geometry import Geometry
 from eorml.plumbing.arrays import require_finite, slabs, zeros
 from eorml.sky.fast import collapse, density, ionisation
 from eorml.sky.fast.initial import InitialConditions
+from eorml.sky.fast.nodes import Node, layout
 from eorml.sky.fast.settings import Settings
-from eorml.sky.request import Cone, Request
+from eorml.sky.request import Request
 
 VERSION = "1"
 """Raise this whenever a seed's sky changes, so that old and new skies never share a campaign."""
 
-
-@dataclass(frozen=True)
-class _Node:
-    """A coeval box, and its share of the sky."""
-
-    redshift: float
-    start: int
-    """The first of the box's slices that the sky takes..."""
-    slices: int
-    """... and how many, going round the box at most once."""
-    runs: list[tuple[slice, slice, Tensor]]
-    """Slices of the sky, the slices (counted from `start`) that fill them, and their weights."""
-
-    @classmethod
-    def sharing(
-        cls, redshift: float, shares: Tensor, box_slices: np.ndarray, cells: int
-    ) -> "_Node":
-        used = shares.nonzero().flatten().cpu().numpy()
-        start = int(box_slices[used[0]])
-        taken = (box_slices[used] - start) % cells
-        breaks = [0, *(np.flatnonzero(np.diff(taken) != 1) + 1), len(used)]
-        runs = []
-        for low, high in pairwise(breaks):
-            sky = slice(used[low], used[high - 1] + 1)
-            runs.append((sky, slice(taken[low], taken[high - 1] + 1), shares[sky]))
-        return cls(redshift, start, int(taken.max()) + 1, runs)
-
-    def add(self, sky: Tensor, box: Tensor) -> None:
-        for into, out_of, weights in self.runs:
-            sky[..., into].addcmul_(box[..., out_of], weights)
-
-
-@dataclass(frozen=True)
-class _Layout:
-    geometry: Geometry
-    nodes: list[_Node]
-    hubble_per_mpc: Tensor
+GPU_SEED_BYTES = 4e9
+"""A GPU makes as many seeds together as fit in this. A CPU makes one at a time."""
 
 
 @dataclass(frozen=True)
 class _Matter:
-    """One node of one seed, rolled so that its first slice is the first that the sky takes."""
+    """One node of some seeds, rolled so that its first slice is the first that the sky takes."""
 
     smoothed: ionisation.Smoothed
     neutral_mk: Tensor
@@ -81,11 +44,11 @@ class _Matter:
 class _Memory:
     """What is kept of the latest seed."""
 
-    key: tuple[Any, ...] = ()
+    key: Hashable = None
     initial: InitialConditions | None = None
     request: Request | None = None
     matter: list[_Matter] = field(default_factory=list)
-    dvdr: Tensor | None = None
+    stretch: Tensor | None = None
 
 
 _latest = _Memory()
@@ -95,137 +58,189 @@ def simulate(
     request: Request,
     settings: Settings,
     parameters: Tensor,
-    seed: int,
+    seeds: int | Sequence[int],
     *,
     device: torch.device,
     cache_bytes: int,
     borrowed: bool,
 ) -> Cube:
-    """A batch of skies on one seed. Each node is made once and serves the whole batch."""
-    global _latest
-    key = (request.cells, request.box_mpc, settings, seed, device, borrowed, cache_bytes)
-    memory = _latest = _latest if _latest.key == key else _Memory(key)
-    if memory.request != request:
-        memory = _latest = _Memory(key, memory.initial, request)
+    """A sky for each row of `parameters`, on that row's seed or all on one.
 
-    layout = _layout(request, settings, device)
-    sources = collapse.Sources.of(
-        parameters.to(device), collapse.scales(settings, request.cell_mpc)
-    )
-    shape = (len(parameters), *layout.geometry.shape)
+    Consecutive rows with the same seed share its matter fields.
+    """
+    if not isinstance(seeds, Sequence):
+        seeds = [seeds] * len(parameters)
+    runs = [(seed, len(list(rows))) for seed, rows in groupby(seeds)]
+    geometry = layout(request, settings, device).geometry
+    shape = (len(parameters), *geometry.shape)
     brightness, neutral = zeros(shape, device), zeros(shape, device)
-    flow = zeros(shape[1:], device) if request.dvdr and memory.dvdr is None else None
-    nodes = _matter(memory, request, settings, seed, device, cache_bytes, borrowed)
-    for node, matter in zip(layout.nodes, nodes, strict=True):
-        table = collapse.haloes(settings, request.cell_mpc, node.redshift, device)
-        for part in slabs(len(parameters), matter.neutral_mk.numel() // 4, device):
-            fraction = ionisation.neutral_fraction(matter.smoothed, sources[part], table)
-            node.add(neutral[part], fraction)
-            node.add(brightness[part], fraction.mul_(matter.neutral_mk))
-        if flow is not None and matter.flow is not None:
-            node.add(flow, matter.flow)
-
-    stretch = memory.dvdr
-    if flow is not None:
-        if request.slices:
-            (flow,) = torch.gradient(flow, spacing=request.cell_mpc, dim=-1, edge_order=2)
-        stretch = flow.div_(layout.hubble_per_mpc).clamp_(-settings.max_dvdr, settings.max_dvdr)
-        stretch = stretch.add_(1).abs_()
-        if len(memory.matter) == len(layout.nodes):
-            memory.dvdr = stretch
-    if stretch is not None:
-        brightness /= stretch
+    together = _seeds_together(request, settings, device)
+    starts = [0, *accumulate(count for _, count in runs)]
+    for first in range(0, len(runs), together):
+        distinct, counts = zip(*runs[first : first + together], strict=True)
+        rows = slice(starts[first], starts[first + len(distinct)])
+        room = cache_bytes if len(distinct) == 1 else 0
+        universes = _Universes(request, settings, distinct, device, room, borrowed)
+        boxes = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(device)
+        universes.fill(brightness[rows], neutral[rows], parameters[rows].to(device), boxes)
     require_finite(brightness, "the simulated brightness")
-    return Cube.on(layout.geometry, brightness, neutral)
+    return Cube.on(geometry, brightness, neutral)
 
 
-def peak_bytes(request: Request, settings: Settings) -> float:
-    """Roughly the working memory: six copies of the particle grid, and each node's halo table."""
-    nodes = len(_layout(request, settings, torch.device("cpu")).nodes)
-    return 24 * (settings.refinement * request.cells) ** 3 + 3e6 * nodes
-
-
-@lru_cache(maxsize=8)
-def _layout(request: Request, settings: Settings, device: torch.device) -> _Layout:
-    cosmology, cells = settings.cosmology, request.cells
-    if request.slices:
-        cone = Cone(request.redshift, request.slices, request.cell_mpc, cosmology)
-        redshifts, node_redshifts = cone.redshifts, cone.nodes(settings.node_step)[::-1]
-        distances = distance_mpc(cosmology, node_redshifts)
-        # A slice is interpolated, linearly in distance, between the nodes on either side.
-        shares = [np.interp(cone.distances_mpc, distances, one) for one in np.eye(len(distances))]
-        box_slices = cone.box_slices
-    else:
-        redshifts, node_redshifts = np.full(cells, request.redshift), (request.redshift,)
-        shares, box_slices = [np.ones(cells)], np.arange(cells)
-    nodes = [
-        _Node.sharing(redshift, torch.from_numpy(share).float().to(device), box_slices, cells)
-        for redshift, share in zip(node_redshifts, shares, strict=True)
-        if share.any()
-    ]
-    shape = (cells, cells, len(redshifts))
-    geometry = Geometry(shape, request.cell_mpc, tuple(redshifts.tolist()), cosmology)
-    hubble = torch.from_numpy(hubble_per_mpc(cosmology, redshifts)).float().to(device)
-    return _Layout(geometry, nodes, hubble)
-
-
-def _matter(
-    memory: _Memory,
+def peak_bytes(
     request: Request,
     settings: Settings,
-    seed: int,
-    device: torch.device,
-    cache_bytes: int,
-    borrowed: bool,
-) -> Iterator[_Matter]:
-    """Each node's matter fields: those in memory, then new ones, kept while there is room."""
-    remembered = list(memory.matter)
-    yield from remembered
-    if not (missing := _layout(request, settings, device).nodes[len(remembered) :]):
-        return
-    initial = memory.initial or _initial_conditions(request, settings, seed, device, borrowed)
-    room = cache_bytes - 2 * initial.first.nbytes - initial.masses.nbytes
-    if room >= 0:
-        memory.initial = initial
-    room -= sum(matter.nbytes for matter in remembered)
-    for node in missing:
-        matter = _evolved(initial, node, request, settings)
-        if (room := room - matter.nbytes) >= 0:
-            memory.matter.append(matter)
-        yield matter
+    rows: int = 0,
+    seeds: int = 1,
+    device: torch.device | None = None,
+) -> float:
+    """Roughly the most memory that `simulate` takes, with its result but without its cache."""
+    cpu = torch.device("cpu")
+    grid, device = layout(request, settings, cpu), device or cpu
+    together = min(seeds, _seeds_together(request, settings, device))
+    slab = 2e7 if device.type == "cpu" else 2e9
+    skies = rows * (8 * grid.geometry.voxels + 1e5)
+    return skies + together * _seed_bytes(request, settings) + 3e6 * len(grid.nodes) + slab
 
 
-def _initial_conditions(
-    request: Request, settings: Settings, seed: int, device: torch.device, borrowed: bool
-) -> InitialConditions:
-    tables = settings.tables
-    if not borrowed:
-        return InitialConditions.draw(
-            request.cells, settings.refinement, request.box_mpc, tables, seed, device
+def _seed_bytes(request: Request, settings: Settings) -> float:
+    """Six copies of the particle grid; or one node's fields, and the velocities of the sky."""
+    radii = len(collapse.scales(settings, request.cell_mpc).radii_mpc)
+    node = (4 * radii + 12 * settings.refinement + 80) * request.cells**3
+    velocities = 16 * request.cells**2 * (request.slices or request.cells)
+    return max(24 * (settings.refinement * request.cells) ** 3, node + velocities)
+
+
+def _seeds_together(request: Request, settings: Settings, device: torch.device) -> int:
+    if device.type == "cpu":
+        return 1  # So a seed's skies cannot depend, even in rounding, on the other seeds.
+    return max(1, int(GPU_SEED_BYTES // _seed_bytes(request, settings)))
+
+
+@lru_cache(maxsize=4)
+def _haloes(
+    request: Request, settings: Settings, device: torch.device
+) -> tuple[list[collapse.Haloes], Tensor]:
+    """Each node's mass function, and the ranges of all their tables as (nodes, radii, 2)."""
+    nodes = layout(request, settings, device).nodes
+    tables = [collapse.haloes(settings, request.cell_mpc, node.redshift, device) for node in nodes]
+    ranges = np.array([np.column_stack([table.lowest, table.span]) for table in tables])
+    return tables, torch.from_numpy(ranges).to(device, torch.float32)
+
+
+@dataclass(frozen=True)
+class _Universes:
+    """The matter fields of the seeds that are made together."""
+
+    request: Request
+    settings: Settings
+    seeds: tuple[int, ...]
+    device: torch.device
+    cache_bytes: int
+    borrowed: bool
+
+    def fill(self, brightness: Tensor, neutral: Tensor, parameters: Tensor, boxes: Tensor) -> None:
+        """Make the skies. `boxes` says which of the seeds each row takes."""
+        request, settings, device = self.request, self.settings, self.device
+        memory, grid = self._memory(), layout(request, settings, device)
+        sources = collapse.Sources.of(parameters, collapse.scales(settings, request.cell_mpc))
+        stretch, flow = memory.stretch, None
+        if request.dvdr and stretch is None:
+            flow = zeros((len(self.seeds), *grid.geometry.shape), device)
+        tables, _ = _haloes(request, settings, device)
+        for node, table, matter in zip(grid.nodes, tables, self._matter(memory), strict=True):
+            for part in slabs(len(boxes), matter.smoothed.levels[0].numel() // 16, device):
+                fraction = ionisation.neutral_fraction(
+                    matter.smoothed, boxes[part], sources[part], table
+                )
+                node.add(neutral[part], fraction)
+                node.add(brightness[part], fraction.mul_(matter.neutral_mk[boxes[part]]))
+            if flow is not None and matter.flow is not None:
+                node.add(flow, matter.flow)
+        if flow is not None:
+            if request.slices:
+                (flow,) = torch.gradient(flow, spacing=request.cell_mpc, dim=-1, edge_order=2)
+            limit = settings.max_dvdr
+            stretch = flow.div_(grid.hubble_per_mpc).clamp_(-limit, limit).add_(1).abs_()
+            if len(memory.matter) == len(grid.nodes):
+                memory.stretch = stretch
+        if stretch is not None:
+            for part in slabs(len(boxes), grid.geometry.voxels // 4, device):
+                brightness[part] /= stretch[boxes[part]]
+
+    def _memory(self) -> _Memory:
+        """What is kept of these seeds. Whatever was kept of others is dropped."""
+        global _latest
+        box = (self.request.cells, self.request.box_mpc)
+        key = (box, self.settings, self.seeds, self.device, self.borrowed, self.cache_bytes)
+        if _latest.key != key:
+            _latest = _Memory(key)
+        if _latest.request != self.request:
+            _latest = _Memory(key, _latest.initial, self.request)
+        return _latest
+
+    def _matter(self, memory: _Memory) -> Iterator[_Matter]:
+        """Each node's matter fields: those in memory, then new ones, kept while there is room."""
+        remembered = list(memory.matter)
+        yield from remembered
+        nodes = layout(self.request, self.settings, self.device).nodes
+        if len(remembered) == len(nodes):
+            return
+        initial = memory.initial or self._initial_conditions()
+        room = self.cache_bytes - initial.nbytes
+        if room >= 0:
+            memory.initial = initial
+        room -= sum(matter.nbytes for matter in remembered)
+        _, ranges = _haloes(self.request, self.settings, self.device)
+        # Small boxes are made several nodes at a time, and kept or dropped together.
+        for part in slabs(len(nodes), len(self.seeds) * self.request.cells**3, self.device):
+            if part.start >= len(remembered):
+                made = self._evolved(initial, nodes[part], ranges[part])
+                room -= sum(matter.nbytes for matter in made)
+                if room >= 0:
+                    memory.matter += made
+                yield from made
+
+    def _initial_conditions(self) -> InitialConditions:
+        request, settings, tables = self.request, self.settings, self.settings.tables
+        if not self.borrowed:
+            return InitialConditions.draw(
+                request.cells, settings.refinement, request.box_mpc, tables, self.seeds, self.device
+            )
+        values = tables.inputs | {
+            "HIRES_TO_LOWRES_FACTOR": settings.refinement,
+            "R_BUBBLE_MAX": settings.largest_radius_mpc,
+        }
+        reference = import_module("eorml.sky.reference")
+        each = [reference.initial_conditions(request, values, seed) for seed in self.seeds]
+        linear, first, second = (
+            torch.from_numpy(np.stack(arrays)).to(self.device) for arrays in zip(*each, strict=True)
         )
-    values = tables.inputs | {
-        "HIRES_TO_LOWRES_FACTOR": settings.refinement,
-        "R_BUBBLE_MAX": settings.largest_radius_mpc,
-    }
-    fields = import_module("eorml.sky.reference").initial_conditions(request, values, seed)
-    linear, first, second = (torch.from_numpy(array).to(device) for array in fields)
-    return InitialConditions.from_fields(linear, first, second, tables)
+        return InitialConditions.from_fields(linear, first, second, tables)
 
-
-def _evolved(
-    initial: InitialConditions, node: _Node, request: Request, settings: Settings
-) -> _Matter:
-    tables, cell_mpc, z = settings.tables, request.cell_mpc, node.redshift
-    delta = density.evolve(initial, z, cell_mpc, tables).roll(-node.start, -1)
-    slices = node.slices
-    grid = collapse.scales(settings, cell_mpc)
-    table = collapse.haloes(settings, cell_mpc, z, delta.device)
-    smoothed = ionisation.smooth(delta, slices, request.box_mpc, grid, table)
-    h2, omega_m, omega_b = tables.inputs["hlittle"] ** 2, tables.inputs["OMm"], tables.inputs["OMb"]
-    mean_mk = 27 * (omega_b * h2 / 0.023) * math.sqrt(0.15 / (omega_m * h2) * (1 + z) / 10)
-    flow = None
-    if request.dvdr:
-        # A box is periodic, so its gradient is exact; a light cone's is a finite difference.
-        flow = density.flow(delta, z, cell_mpc, tables, gradient=not request.slices)
-        flow = flow[..., :slices].contiguous()
-    return _Matter(smoothed, (delta[..., :slices] + 1).clamp_(min=1e-7).mul_(mean_mk), flow)
+    def _evolved(
+        self, initial: InitialConditions, nodes: list[Node], ranges: Tensor
+    ) -> list[_Matter]:
+        request, tables, boxes = self.request, self.settings.tables, len(self.seeds)
+        cell_mpc, slices = request.cell_mpc, max(node.slices for node in nodes)
+        deltas = [
+            density.evolve(initial, node.redshift, cell_mpc, tables).roll(-node.start, -1)
+            for node in nodes
+        ]
+        scales = collapse.scales(self.settings, cell_mpc)
+        ranges = ranges[:, None].expand(-1, boxes, -1, -1).flatten(0, 1)
+        smoothed = ionisation.smooth(torch.cat(deltas), slices, request.box_mpc, scales, ranges)
+        h2, omega_m = tables.inputs["hlittle"] ** 2, tables.inputs["OMm"]
+        today_mk = 27 * (tables.inputs["OMb"] * h2 / 0.023) * math.sqrt(0.015 / (omega_m * h2))
+        made = []
+        for index, (node, delta) in enumerate(zip(nodes, deltas, strict=True)):
+            neutral_mk = (delta[..., :slices] + 1).clamp_(min=1e-7)
+            neutral_mk *= today_mk * math.sqrt(1 + node.redshift)
+            flow = None
+            if request.dvdr:
+                # A box is periodic, so its gradient is exact; a light cone's is a difference.
+                periodic = not request.slices
+                flow = density.flow(delta, node.redshift, cell_mpc, tables, gradient=periodic)
+                flow = flow[..., :slices].contiguous()
+            made.append(_Matter(smoothed[index * boxes : (index + 1) * boxes], neutral_mk, flow))
+        return made
