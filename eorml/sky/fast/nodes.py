@@ -27,9 +27,7 @@ class Node:
     """Slices of the sky, the slices (counted from `start`) that fill them, and their weights."""
 
     @classmethod
-    def sharing(
-        cls, redshift: float, shares: Tensor, box_slices: np.ndarray, cells: int
-    ) -> "Node":
+    def sharing(cls, redshift: float, shares: Tensor, box_slices: np.ndarray, cells: int) -> "Node":
         """From its weight in each slice of the sky, and the box's slice that each one takes."""
         used = shares.nonzero().flatten().cpu().numpy()
         start = int(box_slices[used[0]])
