@@ -63,6 +63,14 @@ class GaussianSky(Record, Sky):
         redshifts = (self.redshift,) * cells
         return Geometry((cells, cells, cells), self.box_mpc / cells, redshifts, planck())
 
+    @property
+    def can_crash(self) -> bool:
+        return False
+
+    def peak_bytes(self, parameters: Mapping[str, Any], batch: int, seeds: int = 1) -> float:
+        """The skies, and a few complex grids for the one that is being drawn."""
+        return (8 * batch + 100) * self.cells**3
+
     def check(self, prior: Prior) -> None:
         """Refuse a prior on parameters that this sky does not have."""
         self._values(dict.fromkeys(prior.names, 0.0))
@@ -86,8 +94,8 @@ class GaussianSky(Record, Sky):
         return -terms.sum(-1)
 
     def _values(self, parameters: Mapping[str, Any]) -> list[Any]:
-        for name in parameters.keys() - set(self.parameters):
-            raise unknown("parameter", name, self.parameters)
+        if strangers := parameters.keys() - set(self.parameters):
+            raise unknown("parameter", min(strangers), self.parameters)
         return [parameters.get(name, getattr(self, name)) for name in self.parameters]
 
     def _power(self, k: Any, log10_amplitude: Any, slope: Any) -> Any:

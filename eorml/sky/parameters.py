@@ -18,6 +18,7 @@ OURS = {
     "t_star": "t_STAR",
     "log10_l_x": "L_X",
     "e0_ev": "NU_X_THRESH",
+    "x_ray_index": "X_RAY_SPEC_INDEX",
 }
 
 RENAMED_IN_4_3 = {
@@ -43,6 +44,11 @@ _SET_ELSEWHERE = {"HII_DIM": "cells", "BOX_LEN": "box_mpc", "LOWRES_CELL_SIZE_MP
 
 def canonical(name: str) -> str:
     return _CANONICAL.get(name, name)
+
+
+def spoken(name: str) -> str:
+    """An input's name for messages: eorml's own, if it has one."""
+    return next((ours for ours, theirs in OURS.items() if theirs == name), name)
 
 
 def canonical_inputs(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,31 +5,32 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import attrs
 import numpy as np
 import py21cmfast
-from astropy import units
+import torch
+from astropy import constants, units
 from astropy.cosmology import FLRW
 from py21cmfast.drivers import single_field
 from py21cmfast.wrapper import cfuncs
 
 from eorml.cube import Cube
 from eorml.plumbing.errors import InputError, unknown
+from eorml.sky import redshift_space
 from eorml.sky.parameters import OURS, RENAMED_IN_4_3, Physics, canonical
-from eorml.sky.request import Cone, Request
+from eorml.sky.ranges import require_consistent
+from eorml.sky.request import Columns, Engine, Request, Values
 
 VERSION = py21cmfast.__version__
 STRUCTS = ("cosmo_params", "simulation_options", "matter_options", "astro_options", "astro_params")
 SEEDING_BYTES = 537e6  # 21cmFAST draws its generator's seed from a list of 2**27 integers.
-DEFAULT_LOWEST_NODE = 5.5  # Where 21cmFAST ends its own list of nodes.
 
 Inputs = Any  # py21cmfast.InputParameters
 
@@ -48,8 +49,8 @@ def build_inputs(request: Request, values: Mapping[str, Any], seed: int = 0) -> 
     names, values = _installed_names(), dict(values)
     if "RECOMB_MODEL" in names and "INHOMO_RECO" in values:
         values["RECOMB_MODEL"] = "inhomogeneous" if values.pop("INHOMO_RECO") else "none"
-    for name in values.keys() - names.keys():
-        raise unknown("parameter", name, [*OURS, "redshift", *names])
+    if strangers := values.keys() - names.keys():
+        raise unknown("parameter", min(strangers), [*OURS, "redshift", *names])
     try:
         inputs = py21cmfast.InputParameters.from_template(
             request.template,
@@ -60,15 +61,16 @@ def build_inputs(request: Request, values: Mapping[str, Any], seed: int = 0) -> 
         )
     except (ValueError, TypeError, NotImplementedError) as error:
         raise _explained(request, str(error.args[0])) from None
+    require_consistent(request, resolved(inputs))
     options = inputs.simulation_options
-    reach = options.Z_HEAT_MAX if inputs.evolution_required else 0.0
+    if inputs.evolution_required:
+        nodes = request.nodes(cosmology(inputs), options.ZPRIME_STEP_FACTOR, options.Z_HEAT_MAX)
+    elif request.slices:
+        nodes = request.cone(cosmology(inputs)).nodes(options.ZPRIME_STEP_FACTOR)
+    else:
+        return inputs
     with _quiet():
-        if request.slices:
-            nodes = _cone(request, inputs).nodes(options.ZPRIME_STEP_FACTOR, reach)
-            return inputs.clone(node_redshifts=nodes)
-        if reach and request.redshift < DEFAULT_LOWEST_NODE:
-            return inputs.with_logspaced_redshifts(zmin=request.redshift)
-    return inputs
+        return inputs.clone(node_redshifts=nodes)
 
 
 def _explained(request: Request, complaint: str) -> InputError:
@@ -92,42 +94,75 @@ def resolved(inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def physics(inputs: Inputs, dvdr: bool) -> Physics:
-    values = resolved(inputs)
-    return Physics(
-        spin_temperature=values["USE_TS_FLUCT"],
-        recombinations=values.get("INHOMO_RECO") or values.get("RECOMB_MODEL", "none") != "none",
-        minihalos=values["USE_MINI_HALOS"],
-        constant_efficiency=values["SOURCE_MODEL"] == "CONST-ION-EFF",
-        halo_scatter=inputs.matter_options.has_discrete_halos
-        or values["HALO_SCALING_RELATIONS_MEDIAN"],
-        upper_turnover=values["USE_UPPER_STELLAR_TURNOVER"],
-        turnover_is_mass=values["M_MIN_in_Mass"],
-        photon_conservation=values["PHOTON_CONS_TYPE"] != "no-photoncons",
-        dvdr=dvdr,
-    )
-
-
 def cosmology(inputs: Inputs) -> FLRW:
     return inputs.cosmo_params.cosmo
 
 
-def peak_bytes(request: Request, values: Mapping[str, Any]) -> float:
-    """Roughly the memory of a run: the particle grids, each node's fields, and the light cone."""
-    with _quiet():
-        inputs = build_inputs(request, values)
-    particles, cells = inputs.simulation_options.DIM**3, request.cells**3
-    nodes = max(1, len(inputs.node_redshifts))
-    boxes = 2 * nodes + (100 if inputs.astro_options.USE_TS_FLUCT else 20)
-    if inputs.matter_options.lagrangian_source_grid:
-        boxes += 8 * nodes
-    cone = 12 * request.cells**2 * (request.slices or 0)
-    return 100e6 + max(SEEDING_BYTES, 4 * (7 * particles + boxes * cells + cone))
+@dataclass(frozen=True)
+class ReferenceEngine(Engine):
+    @property
+    def can_crash(self) -> bool:
+        return True
 
+    def device(self) -> torch.device:
+        return torch.device("cpu")
 
-def _cone(request: Request, inputs: Inputs) -> Cone:
-    assert request.slices
-    return Cone(request.redshift, request.slices, request.cell_mpc, cosmology(inputs))
+    def default_physics_version(self) -> str:
+        return "4.1" if VERSION.startswith("4.1") else "4.3"
+
+    def cosmology(self, request: Request, values: Values) -> FLRW:
+        return cosmology(build_inputs(request, values))
+
+    def physics(self, request: Request, values: Values) -> Physics:
+        with _quiet():
+            inputs = build_inputs(request, values)
+        on = resolved(inputs)
+        return Physics(
+            spin_temperature=on["USE_TS_FLUCT"],
+            recombinations=on.get("INHOMO_RECO") or on.get("RECOMB_MODEL", "none") != "none",
+            minihalos=on["USE_MINI_HALOS"],
+            constant_efficiency=on["SOURCE_MODEL"] == "CONST-ION-EFF",
+            halo_scatter=inputs.matter_options.has_discrete_halos
+            or on["HALO_SCALING_RELATIONS_MEDIAN"],
+            upper_turnover=on["USE_UPPER_STELLAR_TURNOVER"],
+            turnover_is_mass=on["M_MIN_in_Mass"],
+            photon_conservation=on["PHOTON_CONS_TYPE"] != "no-photoncons",
+            dvdr=request.dvdr,
+        )
+
+    def describe(self, request: Request, values: Values) -> dict[str, Any]:
+        with _quiet():
+            return {"engine_version": VERSION, "inputs": resolved(build_inputs(request, values))}
+
+    def require_variable(self, request: Request, names: Sequence[str]) -> None:
+        """Any input can vary, since each sky is a run of its own."""
+
+    def batches(self, request: Request, names: Sequence[str]) -> bool:
+        return False
+
+    def peak_bytes(self, request: Request, values: Values, rows: int, seeds: int) -> float:
+        """The particle grids, each node's fields, and the skies."""
+        with _quiet():
+            inputs = build_inputs(request, values)
+        particles, cells = inputs.simulation_options.DIM**3, request.cells**3
+        nodes = max(1, len(inputs.node_redshifts))
+        boxes = 2 * nodes + (100 if inputs.astro_options.USE_TS_FLUCT else 20)
+        if inputs.matter_options.lagrangian_source_grid:
+            boxes += 8 * nodes
+        cone = 12 * request.cells**2 * (request.slices or 0)
+        return 100e6 + max(SEEDING_BYTES, 4 * (7 * particles + boxes * cells + cone))
+
+    def distinct_seed(self, request: Request, values: Values, seed: int, pool: int) -> int:
+        return seed
+
+    def simulate(
+        self, request: Request, values: Values, columns: Columns, seeds: Sequence[int]
+    ) -> Cube:
+        cubes = []
+        for row, seed in enumerate(seeds):
+            varied = {name: column[row].item() for name, column in columns.items()}
+            cubes.append(_simulate(request, {**values, **varied}, seed))
+        return Cube.stack(cubes)
 
 
 @dataclass
@@ -181,11 +216,14 @@ def _reusing_densities(matter: _Matter) -> Iterator[None]:
         # A copy, because 21cmFAST 4.3 empties each field once it is done with it.
         return copy(matter.densities.setdefault(key, known[key]))
 
-    with patch.object(single_field, "perturb_field", remembered):
+    single_field.perturb_field = remembered
+    try:
         yield
+    finally:
+        single_field.perturb_field = perturb
 
 
-def simulate(request: Request, values: Mapping[str, Any], seed: int) -> Cube:
+def _simulate(request: Request, values: Values, seed: int) -> Cube:
     """Run 21cmFAST's own driver, reading and writing no files."""
     with _quiet():
         inputs = build_inputs(request, values, seed)
@@ -194,33 +232,52 @@ def simulate(request: Request, values: Mapping[str, Any], seed: int) -> Cube:
         shared |= {"write": False, "regenerate": True}
         with _reusing_densities(matter):
             run = _light_cone if request.slices else _coeval
-            brightness, neutral, redshifts = run(request, shared)
-    return Cube(
-        brightness.astype(np.float32),
+            fields, redshifts = run(request, shared)
+    single = {name: np.asarray(field, np.float32) for name, field in fields.items()}
+    cube = Cube(
+        single["brightness_temp"],
         request.cell_mpc,
         redshifts,
-        neutral_fraction=neutral.astype(np.float32),
+        neutral_fraction=single["neutral_fraction"],
+        spin_temperature_k=single.get("spin_temperature"),
         cosmology=cosmology(inputs),
     )
+    if not request.rsd:
+        return cube
+    flow = torch.from_numpy(single["velocity_z"]) / constants.c.to_value("Mpc / s")
+    return redshift_space.moved(cube, flow, request)
 
 
-def _coeval(request: Request, shared: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, Any]:
+def _wanted(request: Request, inputs: Inputs) -> list[str]:
+    """The fields to keep, by their names in 21cmFAST."""
+    names = ["brightness_temp", "neutral_fraction"]
+    if inputs.astro_options.USE_TS_FLUCT:
+        names.append("spin_temperature")
+    if request.rsd:
+        names.append("velocity_z")
+    return names
+
+
+def _coeval(request: Request, shared: dict[str, Any]) -> tuple[dict[str, np.ndarray], Any]:
     (box,) = py21cmfast.run_coeval(out_redshifts=[request.redshift], **shared)
-    brightness = box.include_dvdr_in_tau21() if request.dvdr else box.brightness_temp
-    return brightness, box.neutral_fraction, request.redshift
+    fields = {name: getattr(box, name) for name in _wanted(request, shared["inputs"])}
+    if request.dvdr:
+        fields["brightness_temp"] = box.include_dvdr_in_tau21()
+    return fields, request.redshift
 
 
-def _light_cone(request: Request, shared: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, Any]:
-    cone = _cone(request, shared["inputs"])
+def _light_cone(request: Request, shared: dict[str, Any]) -> tuple[dict[str, np.ndarray], Any]:
+    cone = request.cone(cosmology(shared["inputs"]))
     lightconer = py21cmfast.RectilinearLightconer(
         lc_distances=cone.distances_mpc * units.Mpc,
         cosmo=cone.cosmology,
-        quantities=("brightness_temp", "neutral_fraction"),
+        quantities=_wanted(request, shared["inputs"]),
+        index_offset=cone.slices + cone.margin,
     )
-    fields = py21cmfast.run_lightcone(
+    made = py21cmfast.run_lightcone(
         lightconer=lightconer, include_dvdr_in_tau21=request.dvdr, **shared
-    ).lightcones
-    return fields["brightness_temp"], fields["neutral_fraction"], cone.redshifts
+    )
+    return made.lightcones, cone.redshifts
 
 
 def initial_conditions(

@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
-from importlib import import_module
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from astropy.cosmology import FLRW
+import numpy as np
+import torch
 from pydantic import Field, PrivateAttr, model_validator
 
 from eorml.cube import Cube
 from eorml.geometry import Geometry
-from eorml.plumbing import seeds
-from eorml.plumbing.arrays import choose_device
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Device, Interval, NonNegative, Positive, Record
+from eorml.plumbing.seeds import check as checked_seed
 from eorml.prior import Prior, by_name, rows_of
 from eorml.protocols import Sky
-from eorml.sky.fast import engine as fast
-from eorml.sky.fast.settings import require_variable, resolved, split_inputs
-from eorml.sky.parameters import OURS, Physics, canonical, canonical_inputs
-from eorml.sky.request import Cone, Request, count_slices
+from eorml.sky.parameters import OURS, canonical, canonical_inputs
+from eorml.sky.ranges import Range, require_in_range
+from eorml.sky.request import Engine, Request, count_slices
+from eorml.sky.torch_engine import TorchEngine, reference_engine
 
-HIGHEST_REDSHIFT = 50.0
-
-
-def _reference() -> Any:
-    """The 21cmFAST adapter. It is imported late, so the torch engine runs without it."""
-    try:
-        return import_module("eorml.sky.reference")
-    except ImportError as error:
-        raise InputError(f"21cmFAST cannot be imported ({error}); run `eorml doctor`") from None
+REDSHIFTS = Range(0, 50, above=True)
+ANY_REDSHIFT = 8.0  # Stands in for a redshift that is a parameter, where it makes no difference.
 
 
 class Simulator(Record, Sky):
@@ -59,10 +52,14 @@ class Simulator(Record, Sky):
     """Either "21cmfast" or "torch"."""
     dvdr: bool | None = None
     """The velocity-gradient correction. As in 21cmFAST, only light cones have it by default."""
+    rsd: bool = False
+    """Moves each cell along the line of sight into redshift space, as 21cmFAST's `apply_rsds`."""
     fixed: dict[str, bool | int | float | str] = Field(default_factory=dict)
     """Parameters and other 21cmFAST inputs that replace the template's values."""
     initial_conditions: Literal["own", "21cmfast"] = "own"
     """With "21cmfast", the torch engine starts from 21cmFAST's realisation of the seed."""
+    physics_version: Literal["4.1", "4.3"] | None = None
+    """The 21cmFAST whose physics to follow: the installed one if it is called, or else 4.1."""
     tables: Path | None = None
     """A file from `save_tables`, for a cosmology other than the default without 21cmFAST."""
     device: Device = "auto"
@@ -70,7 +67,9 @@ class Simulator(Record, Sky):
     cache_gb: NonNegative = 2.0
     """The most that the torch engine keeps of the latest seed's fields."""
 
-    _slices: int | None = PrivateAttr(None)
+    _engine: Engine = PrivateAttr()
+    _request: Request = PrivateAttr()
+    _fixed: dict[str, Any] = PrivateAttr()
 
     @classmethod
     def _explain_unknown(cls, key: str) -> str:
@@ -79,53 +78,71 @@ class Simulator(Record, Sky):
         return super()._explain_unknown(key)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _prepare(self) -> Self:
         if self.redshift and self.redshift_range:
             raise InputError("give redshift for a box or redshift_range for a light cone, not both")
-        if self.engine == "21cmfast" and self.tables:
-            raise InputError("tables are for engine 'torch'; leave them out")
         if "redshift" in self.fixed:
             raise InputError("redshift is a setting of its own; take it out of `fixed`")
-        for redshift in self.redshift_range or ():
-            _check_redshift(redshift)
-        request = Request(
-            self.template, self.cells, self.box_mpc, self.redshift or 8.0, None, False
+        redshifts = self.redshift_range or (self.redshift or ANY_REDSHIFT,)
+        REDSHIFTS.require("redshift", np.array(redshifts))
+        self._fixed = canonical_inputs(self.fixed)
+        require_in_range(self._fixed)
+        self._engine = self._chosen_engine()
+        self._request = Request(
+            self.template,
+            self.cells,
+            self.box_mpc,
+            redshifts[0],
+            slices=None,
+            dvdr=bool(self.redshift_range) if self.dvdr is None else self.dvdr,
+            rsd=self.rsd,
+            physics_version=self.physics_version or self._engine.default_physics_version(),
         )
-        cosmology = self._cosmology(request, canonical_inputs(self.fixed))
+        cosmology = self._engine.cosmology(self._request, self._fixed)
         if self.redshift_range:
-            self._slices = count_slices(self.redshift_range, request.cell_mpc, cosmology)
+            slices = count_slices(self.redshift_range, self._request.cell_mpc, cosmology)
+            self._request = replace(self._request, slices=slices)
         return self
+
+    def _chosen_engine(self) -> Engine:
+        if self.engine == "torch":
+            borrowed = self.initial_conditions == "21cmfast"
+            return TorchEngine(self.tables, self.device, int(self.cache_gb * 1e9), borrowed)
+        if self.tables:
+            raise InputError("tables are for engine 'torch'; leave them out")
+        return reference_engine()
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed. On another engine, it keeps the same physics."""
+        if changes.get("engine", self.engine) != self.engine:
+            changes.setdefault("physics_version", self._request.physics_version)
+        return super().replace(**changes)
 
     def __call__(self, parameters: Mapping[str, Any] | None = None, *, seed: int) -> Cube:
         """The sky of `seed`. Parameters given as equally long arrays make a batch."""
-        seed = seeds.check(seed)
         rows, batched = rows_of(parameters)
-        requests, values = zip(*(self._resolve(row) for row in rows), strict=True)
-        if len(set(requests)) > 1:
+        columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        cubes = self.batch(columns, [seed] * len(rows))
+        return cubes if batched else cubes[0]
+
+    def batch(self, parameters: Mapping[str, np.ndarray], seeds: Sequence[int]) -> Cube:
+        """A sky for each row of the parameters' arrays. Rows that share a seed are consecutive."""
+        columns = {name: np.asarray(one) for name, one in canonical_inputs(parameters).items()}
+        if not len(seeds) or any(column.shape != (len(seeds),) for column in columns.values()):
+            raise InputError("a batch needs a seed for each row, and a 1D array for each parameter")
+        if len(set(columns.get("redshift", ()))) > 1:
             raise InputError("the skies of a batch share one redshift; make one call for each")
-        if self.engine == "torch":
-            settings, sources = split_inputs(requests[0], values, self.tables)
-            cube = fast.simulate(
-                requests[0],
-                settings,
-                sources,
-                seed,
-                device=choose_device(self.device),
-                cache_bytes=int(self.cache_gb * 1e9),
-                borrowed=self.initial_conditions == "21cmfast",
-            )
-            return cube if batched else cube[0]
-        cubes = [_reference().simulate(requests[0], row, seed) for row in values]
-        return Cube.stack(cubes) if batched else cubes[0]
+        request = self._at(columns.pop("redshift")[0] if "redshift" in columns else None)
+        require_in_range(self._fixed | columns)
+        return self._engine.simulate(request, self._fixed, columns, list(map(checked_seed, seeds)))
 
     def geometry(self, parameters: Mapping[str, Any] | None = None) -> Geometry:
         """The grid of the sky with these parameters, without simulating it."""
         request, values = self._resolve(by_name(parameters))
         with warnings.catch_warnings(action="ignore"):
-            cosmology = self._cosmology(request, values)
+            cosmology = self._engine.cosmology(request, values)
         if request.slices:
-            cone = Cone(request.redshift, request.slices, request.cell_mpc, cosmology)
-            redshifts = tuple(cone.redshifts.tolist())
+            redshifts = tuple(replace(request, rsd=False).cone(cosmology).redshifts.tolist())
         else:
             redshifts = (request.redshift,) * int(self.cells * values.get("NON_CUBIC_FACTOR", 1))
         shape = (self.cells, self.cells, len(redshifts))
@@ -133,85 +150,71 @@ class Simulator(Record, Sky):
 
     def check(self, prior: Prior) -> None:
         """Refuse a prior with a parameter that is unknown, fixed, out of range or ignored."""
-        fixed = canonical_inputs(self.fixed)
-        draws = prior.sample(1000, seed=0)
-        central = prior.medians
         for name in prior.names:
-            if canonical(name) in fixed or (name == "redshift" and self.redshift):
+            if canonical(name) in self._fixed or (name == "redshift" and self.redshift):
                 raise InputError(f"{name} is both fixed and in the prior; keep one")
-        request, values = self._resolve(central)
-        physics = self._physics(request, values)
+        central = prior.medians
+        physics = self._engine.physics(*self._resolve(central))
         for name in prior.names:
             if needs := physics.missing_for(name):
                 raise InputError(
                     f"{name} changes nothing in template '{self.template}': it needs {needs}. "
                     "Change the physics, or take it out of the prior"
                 )
-        if self.engine == "torch":
-            require_variable(prior.names)
-        for extreme in (draws.amin(0), draws.amax(0)):
+        self._engine.require_variable(self._request, prior.names)
+        for extreme in prior.sample(1000, seed=0).aminmax(dim=0):
             for name, value in zip(prior.names, extreme.tolist(), strict=True):
                 self.geometry(central | {name: value})
 
     def batches(self, names: tuple[str, ...]) -> bool:
         """Whether one call with many values of these parameters beats a call for each."""
-        return self.engine == "torch" and "redshift" not in names
+        return self._engine.batches(self._request, names)
+
+    @property
+    def can_crash(self) -> bool:
+        return self._engine.can_crash
+
+    def runs_on(self) -> torch.device:
+        return self._engine.device()
 
     def peak_bytes(self, parameters: Mapping[str, Any], batch: int, seeds: int = 1) -> float:
         """Roughly the most memory that a call takes, leaving out the torch engine's cache."""
-        request, values = self._resolve(parameters)
-        if self.engine == "torch":
-            sky_bytes = 8 * batch * self.geometry(parameters).voxels
-            return sky_bytes + fast.peak_bytes(
-                request, split_inputs(request, [values], self.tables)[0]
-            )
-        return _reference().peak_bytes(request, values)
+        return self._engine.peak_bytes(*self._resolve(parameters), batch, seeds)
+
+    def distinct_seed(self, seed: int, pool: int) -> int:
+        return self._engine.distinct_seed(self._request, self._fixed, seed, pool)
+
+    def for_one_visit(self) -> Self:
+        return self.replace(cache_gb=0)
 
     def save_tables(self, path: str | Path) -> None:
-        """Write the torch engine's cosmological tables, to pass as `tables` on another machine."""
-        request, values = self._resolve({} if self.redshift_range else {"redshift": 8.0})
-        split_inputs(request, [values], self.tables)[0].tables.save(path)
+        """Write the torch engine's tables, to pass as `tables` on another machine."""
+        engine = TorchEngine(self.tables, "cpu", 0, borrowed=False)
+        engine.settings(self._request, self._fixed).tables.save(path)
 
     def describe(self) -> dict[str, Any]:
         """The settings, the engine's version and every input that the template resolves to."""
-        request, values = self._resolve({} if self.redshift_range else {"redshift": 8.0})
-        settings = super().describe() | {"dvdr": request.dvdr}
-        for without_effect in ("fixed", "device", "cache_gb", "tables"):
+        settings = super().describe() | {"dvdr": self._request.dvdr}
+        for without_effect in ("fixed", "device", "cache_gb", "tables", "physics_version"):
             del settings[without_effect]
-        if self.engine == "torch":
-            version, inputs = fast.VERSION, resolved(values)
-        else:
-            with warnings.catch_warnings(action="ignore"):
-                built = _reference().build_inputs(request, values)
-            version, inputs = _reference().VERSION, _reference().resolved(built)
-        return settings | {"engine_version": version, "inputs": inputs}
+        if not self.rsd:
+            del settings["rsd"]  # Campaigns from before this setting must still match.
+        return settings | self._engine.describe(self._request, self._fixed)
 
     def _resolve(self, parameters: Mapping[str, Any]) -> tuple[Request, dict[str, Any]]:
-        values = canonical_inputs(self.fixed) | canonical_inputs(parameters)
-        if self.redshift_range and "redshift" in values:
+        values = self._fixed | canonical_inputs(parameters)
+        require_in_range(values)
+        return self._at(values.pop("redshift", None)), values
+
+    def _at(self, redshift: float | None) -> Request:
+        """The request for a sky whose parameters give this redshift, or none."""
+        if redshift is None:
+            if not (self.redshift or self.redshift_range):
+                raise InputError(
+                    "no redshift: set redshift or redshift_range, or make it a parameter"
+                )
+            return self._request
+        if self.redshift_range:
             raise InputError("redshift is a parameter of coeval boxes only; drop redshift_range")
-        lowest = self.redshift_range[0] if self.redshift_range else self.redshift
-        if (redshift := values.pop("redshift", lowest)) is None:
-            raise InputError("no redshift: set redshift or redshift_range, or make it a parameter")
-        _check_redshift(redshift)
-        dvdr = bool(self.redshift_range) if self.dvdr is None else self.dvdr
-        return Request(
-            self.template, self.cells, self.box_mpc, redshift, self._slices, dvdr
-        ), values
-
-    def _cosmology(self, request: Request, values: dict[str, Any]) -> FLRW:
-        """The cosmology of these inputs. Getting it makes the engine validate all of them."""
-        if self.engine == "torch":
-            return split_inputs(request, [values], self.tables)[0].cosmology
-        return _reference().cosmology(_reference().build_inputs(request, values))
-
-    def _physics(self, request: Request, values: dict[str, Any]) -> Physics:
-        if self.engine == "torch":
-            return Physics(dvdr=request.dvdr)
-        with warnings.catch_warnings(action="ignore"):
-            return _reference().physics(_reference().build_inputs(request, values), request.dvdr)
-
-
-def _check_redshift(redshift: float) -> None:
-    if not 0 < redshift <= HIGHEST_REDSHIFT:
-        raise InputError(f"redshift {redshift:g} is outside 0 to {HIGHEST_REDSHIFT:g}")
+        REDSHIFTS.require("redshift", redshift)
+        return replace(self._request, redshift=float(redshift))

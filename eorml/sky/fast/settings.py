@@ -1,10 +1,13 @@
-"""Which 21cmFAST inputs the torch engine honours, and refusals for the rest."""
+"""The inputs that the torch engine honours for each template, and refusals for the rest."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from astropy.cosmology import FLRW
 from torch import Tensor
@@ -12,10 +15,12 @@ from torch import Tensor
 from eorml.cosmology import planck
 from eorml.plumbing.errors import InputError, unknown
 from eorml.sky.fast.tables import COSMOLOGY, Tables, tables_for
+from eorml.sky.haloes import log10_turnover_floor
 from eorml.sky.parameters import OURS, canonical
-from eorml.sky.request import Request
+from eorml.sky.ranges import Range, require_consistent
+from eorml.sky.request import Columns, Request, Values
 
-# The values of the `simple` template. Sources are in the order of the columns of a batch.
+# The values of the `simple` template.
 SOURCES = {
     "F_STAR10": -1.3,
     "ALPHA_STAR": 0.5,
@@ -32,7 +37,8 @@ NUMERICS = {
     "ZPRIME_STEP_FACTOR": 1.02,
     "MAX_DVDR": 0.2,
 }
-LOG10_M_TURN_RANGE = (6.0, 12.0)
+NARROWER = {"M_TURN": Range(6, 12)}
+"""Where this engine's tables span less than the `ranges.RANGES` of both engines."""
 
 
 @dataclass(frozen=True)
@@ -47,91 +53,102 @@ class Settings:
     radius_step: float
     node_step: float
     max_dvdr: float
+    physics_version: str = "4.1"
+    """The release of 21cmFAST to follow, where 4.1 and 4.3 differ."""
+    inputs: Values = field(default_factory=dict, hash=False)
+    """Every input that a batch shares, by its canonical name."""
 
     @property
     def cosmology(self) -> FLRW:
         return planck(*(self.tables.inputs[name] for name in ("hlittle", "OMm", "OMb")))
 
-
-def resolved(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Every input that the engine reads, with `values` in place of the template's."""
-    return SOURCES | NUMERICS | COSMOLOGY | dict(values)
-
-
-def require_variable(names: Iterable[str]) -> None:
-    """Refuse to vary anything that would need new tables or a new grid for every sky."""
-    for name in names:
-        if name != "redshift" and canonical(name) not in SOURCES:
-            _require_known(canonical(name))
-            raise InputError(
-                f"the torch engine varies only the sources and the redshift; fix {name}, "
-                "or use engine '21cmfast'"
-            )
+    def log10_turnover_floor(self, redshift: float) -> float:
+        """The least turnover mass at this redshift; −∞ under 21cmFAST 4.1."""
+        return log10_turnover_floor(self.tables.inputs, redshift, self.physics_version)
 
 
-def _require_known(name: str) -> None:
-    if name in resolved({"DIM": None}):
-        return
-    if name == name.lower():
-        raise unknown("parameter", name, [*OURS, "redshift"])
-    raise InputError(
-        f"the torch engine has only the physics of the 'simple' template and no {name}; "
-        "use engine '21cmfast'"
-    )
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """The inputs of one template, with its values for them."""
 
+    sources: Mapping[str, float]
+    """Those that can vary within a batch, in the order of its columns."""
+    shared: Values
+    """Those that can only be fixed. The cosmology and `DIM` always can."""
 
-def split_inputs(
-    request: Request, rows: Sequence[Mapping[str, Any]], tables: Path | None
-) -> tuple[Settings, Tensor]:
-    """The settings that a batch shares, and its source parameters as (batch, len(SOURCES))."""
-    if request.template.lower() != "simple":
+    def resolved(self, values: Values) -> dict[str, Any]:
+        """Every input that the engine reads, with `values` in place of the template's."""
+        return {**self.sources, **self.shared, **COSMOLOGY, **values}
+
+    def require_variable(self, request: Request, names: Iterable[str]) -> None:
+        """Refuse to vary anything that would need new tables or a new grid for every sky."""
+        for name in names:
+            if name != "redshift" and canonical(name) not in self.sources:
+                self.require_known(request, canonical(name))
+                raise InputError(
+                    f"the torch engine varies only the sources and the redshift; fix {name}, "
+                    "or use engine '21cmfast'"
+                )
+
+    def split(
+        self, request: Request, values: Values, columns: Columns, rows: int, tables: Path | None
+    ) -> tuple[Settings, Tensor]:
+        """The settings that a batch shares, and its source parameters as (rows, sources)."""
+        others = {name: column for name, column in columns.items() if name not in self.sources}
+        self.require_variable(request, [name for name in others if len(set(others[name])) > 1])
+        given = {**values, **columns} | {name: others[name][0].item() for name in others}
+        sources = np.empty((rows, len(self.sources)))
+        for index, (name, default) in enumerate(self.sources.items()):
+            column = given.pop(name, default)
+            NARROWER.get(name, Range()).require(name, column, "the torch engine's range,")
+            sources[:, index] = column
+        settings = _settings(self, request, tuple(sorted(given.items())), tables)
+        return settings, torch.from_numpy(sources)
+
+    def require_known(self, request: Request, name: str) -> None:
+        """Refuse an input that this template does not read."""
+        if name in self.resolved({"DIM": None}):
+            return
+        if name == name.lower():
+            raise unknown("parameter", name, [*OURS, "redshift"])
         raise InputError(
-            f"the torch engine has only the physics of the 'simple' template, not "
-            f"'{request.template}'; use engine '21cmfast'"
+            f"the torch engine's template '{request.template}' has no {name}; use engine '21cmfast'"
         )
-    for name, value in rows[0].items():
-        _require_known(name)
-        if isinstance(value, str):
-            raise InputError(f"{name} must be a number, not {value!r}")
-    require_variable(name for name in rows[0] if any(row[name] != rows[0][name] for row in rows))
-    sources = torch.tensor(
-        [[row.get(name, value) for name, value in SOURCES.items()] for row in rows],
-        dtype=torch.float64,
-    )
-    low, high = LOG10_M_TURN_RANGE
-    for turnover, photons in sources[:, 4:].tolist():
-        if not low <= turnover <= high:
-            raise InputError(
-                f"log10_m_turn = {turnover:g} is outside the torch engine's {low:g} to {high:g}"
-            )
-        if photons <= 0:
-            raise InputError(f"POP2_ION must be positive, not {photons:g}")
-    return _settings(request, resolved(rows[0]), tables), sources
 
 
-def _settings(request: Request, values: Mapping[str, Any], tables: Path | None) -> Settings:
-    for name in (*NUMERICS, *COSMOLOGY):
-        if values[name] <= (floor := int(name.endswith("FACTOR"))):
-            raise InputError(f"{name} must be above {floor}, not {values[name]:g}")
+SIMPLE = Inputs(SOURCES, NUMERICS)
+resolved = SIMPLE.resolved
+
+
+@lru_cache(maxsize=64)
+def _settings(
+    inputs: Inputs, request: Request, given: tuple[tuple[str, Any], ...], tables: Path | None
+) -> Settings:
+    values = {**inputs.shared, **COSMOLOGY}
+    for name, value in given:
+        inputs.require_known(request, name)
+        if not isinstance(values.get(name), str | bool):
+            NARROWER.get(name, Range()).require(name, value, "the torch engine's range,")
+        values[name] = value
     refinement = (
         values["DIM"] / request.cells if "DIM" in values else values["HIRES_TO_LOWRES_FACTOR"]
     )
-    if refinement != int(refinement) or refinement < 2:
+    if refinement != math.floor(refinement) or refinement < 2:
         raise InputError(
             f"the torch engine needs 2, 3, 4, ... particles along a cell, not {refinement:g}; "
             "change DIM or HIRES_TO_LOWRES_FACTOR"
         )
-    radius = values["R_BUBBLE_MAX"]
-    if radius > request.box_mpc / 3:
-        raise request.too_small(radius)
-    if radius < max(values["R_BUBBLE_MIN"], NUMERICS["R_BUBBLE_MIN"] * request.cell_mpc):
-        raise InputError(f"R_BUBBLE_MAX = {radius:g} Mpc is below the scale of a cell; raise it")
+    if values["R_BUBBLE_MAX"] > request.box_mpc / 3:
+        raise request.too_small(values["R_BUBBLE_MAX"])
+    require_consistent(request, values)
     return Settings(
         tables_for(tuple((name, values[name]) for name in COSMOLOGY), tables),
         int(refinement),
-        radius,
+        values["R_BUBBLE_MAX"],
         values["R_BUBBLE_MIN"],
         values["DELTA_R_HII_FACTOR"],
         values["ZPRIME_STEP_FACTOR"],
         values["MAX_DVDR"],
+        request.physics_version,
+        values,
     )
