@@ -7,7 +7,9 @@ from eorml.sky.request import Values
 OMEGA_R = 8.6e-5  # 21cmFAST's, whatever the other densities.
 
 
-def virial_mass(cosmology: Values, redshift: float, kelvin: float, molecular_weight: float) -> float:
+def virial_mass(
+    cosmology: Values, redshift: float, kelvin: float, molecular_weight: float
+) -> float:
     """The mass in M☉ of a halo with this virial temperature (Barkana & Loeb 2001, eq. 26)."""
     omega_m, expansion = cosmology["OMm"], 1 + redshift
     matter = omega_m * expansion**3

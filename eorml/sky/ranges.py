@@ -74,5 +74,6 @@ def require_consistent(request: Request, inputs: Values) -> None:
     if inputs["R_BUBBLE_MAX"] < smallest:
         raise RangeError(
             f"R_BUBBLE_MAX = {inputs['R_BUBBLE_MAX']:g} Mpc is below the smallest bubble radius, "
-            f"{smallest:.3g} Mpc for cells of {request.cell_mpc:.3g} Mpc; raise it, or use more cells"
+            f"{smallest:.3g} Mpc for cells of {request.cell_mpc:.3g} Mpc; raise it, or use "
+            "more cells"
         )

@@ -56,7 +56,9 @@ def _shares(shift: Tensor, periodic: bool) -> dict[int, Tensor]:
     near_edges = []
     for index in range(SUBCELLS):
         centre = (index + 0.5) / SUBCELLS - 0.5
-        near_edges.append(shift.lerp(after if centre > 0 else before, abs(centre)) + index / SUBCELLS)
+        near_edges.append(
+            shift.lerp(after if centre > 0 else before, abs(centre)) + index / SUBCELLS
+        )
     edges = torch.stack(near_edges)
     least, most = torch.stack(edges.aminmax()).tolist()
     shares, nearer = {}, torch.zeros_like(shift)

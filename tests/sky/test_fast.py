@@ -189,7 +189,7 @@ def test_more_escaping_photons_never_make_a_cell_neutral(f_star, a_star, a_esc, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"template": "Park19"}, "only the physics of the 'simple' template"),
+        ({"template": "Park19"}, "but not 'Park19'"),
         ({"fixed": {"USE_TS_FLUCT": True}}, "no USE_TS_FLUCT; use engine '21cmfast'"),
         ({"fixed": {"log10_l_x": 40}}, "use engine '21cmfast'"),
         ({"fixed": {"DIM": 40}}, "particles along a cell"),

@@ -120,7 +120,7 @@ def test_templates_are_accepted(template):
         ({"fixed": {"log10_f_esc": -1}}, "did you mean 'log10_f_esc10'"),
         ({"fixed": {"log10_f_esc10": -1, "F_ESC10_ACG": -1}}, "the same input"),
         ({"fixed": {"HII_DIM": 8}}, "`cells`"),
-        ({"fixed": {"SIGMA_8": -1}}, "21cmFAST refuses"),
+        ({"fixed": {"USE_MINI_HALOS": True}}, "21cmFAST refuses"),
         ({"R_BUBBLE_MAX": 8}, "in `fixed`"),
         ({"redshift_range": (7, 8)}, "not both"),
     ],
