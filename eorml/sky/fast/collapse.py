@@ -16,6 +16,7 @@ from torch import Tensor
 
 from eorml.sky.fast.initial import SPHERE_OF_A_CELL
 from eorml.sky.fast.settings import Settings
+from eorml.sky.fast.tables import Tables
 
 DELTA_C = 1.686
 ST_NORM, ST_A, ST_P = 0.353, 0.73, 0.175
@@ -74,46 +75,64 @@ UNIVERSAL_LOG_MASS = np.linspace(np.log(LIGHTEST), np.log(HEAVIEST), 1024)
 @lru_cache(maxsize=48)
 def haloes(settings: Settings, cell_mpc: float, redshift: float, device: torch.device) -> Haloes:
     tables, grid = settings.tables, scales(settings, cell_mpc)
-    growth = tables.growth(redshift)
-    region = tables.variance(grid.log_region_mass)
-    variance = tables.variance(grid.log_mass)
-    excess = variance - region[:, None]
-
-    def barrier(sigma2: np.ndarray, series: np.ndarray | float = 1.0) -> np.ndarray:
-        height = math.sqrt(ST_A) * DELTA_C / growth
-        return height * (1 + BARRIER_BETA * series * (sigma2 / height**2) ** BARRIER_POWER)
-
-    # A region within 1% of the barrier has collapsed whole. ζ f_coll jumps there, so that
-    # density is put half way between two steps. Tables end just past it, or at ten σ.
-    collapsed = 0.99 * growth * barrier(region)
+    growth, region = tables.growth(redshift), tables.variance(grid.log_region_mass)
+    # ζ f_coll jumps where a region collapses whole, so that density is put half way between two
+    # steps. Tables end just past it, or at ten σ.
     spread = 10 * growth * np.sqrt(region)
     lowest = np.maximum(-spread, -1)
-    step = (np.minimum(np.expm1(spread), collapsed) - lowest) / (DENSITY_STEPS - 1.5)
+    highest = np.minimum(np.expm1(spread), collapse_density(region, growth))
+    step = (highest - lowest) / (DENSITY_STEPS - 1.5)
     delta = lowest[:, None] + step[:, None] * np.arange(DENSITY_STEPS + 1)
-    whole = delta > collapsed[:, None]
+    fractions = conditional(tables, grid, growth, delta, device)
+    everywhere = torch.from_numpy(universal(tables, redshift)).to(device)
+    return Haloes(lowest, step * DENSITY_STEPS, fractions, everywhere)
+
+
+def _barrier(variance: np.ndarray, growth: float, series: np.ndarray | float = 1.0) -> np.ndarray:
+    """The linear δ at z = 0 above which a mass of this variance has collapsed."""
+    height = math.sqrt(ST_A) * DELTA_C / growth
+    return height * (1 + BARRIER_BETA * series * (variance / height**2) ** BARRIER_POWER)
+
+
+def collapse_density(variance: np.ndarray, growth: float) -> np.ndarray:
+    """The δ, within 1% of the barrier, above which a region counts as one halo."""
+    return 0.99 * growth * _barrier(variance, growth)
+
+
+def conditional(
+    tables: Tables, grid: Scales, growth: float, delta: np.ndarray, device: torch.device
+) -> Tensor:
+    """The mass fractions at each node of `grid`, then in one halo of the region's mass.
+
+    `delta` has shape (radii, densities), and the result (radii, nodes + 1, densities).
+    """
 
     def tensor(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(device, torch.float32)
 
+    region, variance = tables.variance(grid.log_region_mass), tables.variance(grid.log_mass)
+    excess = variance - region[:, None]
     series = sum(binom(BARRIER_POWER, n) * (-excess / variance) ** n for n in range(6))
     weight = -tables.variance(grid.log_mass, 1) * grid.widths / np.sqrt(2 * np.pi * excess**3)
     linear = tensor(delta / growth)[:, None]
     # The floor keeps subnormal numbers, which are very slow, out of later products.
-    exponent = (tensor(barrier(variance))[..., None] - linear).square_()
+    exponent = (tensor(_barrier(variance, growth))[..., None] - linear).square_()
     fractions = exponent.mul_(tensor(-0.5 / excess)[..., None]).clamp_(min=-45).exp_()
-    fractions *= tensor(barrier(variance, series))[..., None] - linear
+    fractions *= tensor(_barrier(variance, growth, series))[..., None] - linear
     fractions *= tensor(weight)[..., None]
-    single = tensor(whole)[:, None]
-    conditional = torch.cat([fractions.mul_(1 - single), single], 1)
+    single = tensor(delta > collapse_density(region, growth)[:, None])[:, None]
+    return torch.cat([fractions.mul_(1 - single), single], 1)
 
+
+def universal(tables: Tables, redshift: float) -> np.ndarray:
+    """The fraction of all mass that is in haloes at each node of `UNIVERSAL_LOG_MASS`."""
     variance = tables.variance(UNIVERSAL_LOG_MASS)
-    nu = np.sqrt(ST_A / variance) * DELTA_C / growth
+    nu = np.sqrt(ST_A / variance) * DELTA_C / tables.growth(redshift)
     multiplicity = (
         ST_NORM * np.sqrt(2 / np.pi) * (1 + nu ** (-2 * ST_P)) * nu * np.exp(-(nu**2) / 2)
     )
     slope = -tables.variance(UNIVERSAL_LOG_MASS, 1) / (2 * variance)
-    universal = multiplicity * slope * (UNIVERSAL_LOG_MASS[1] - UNIVERSAL_LOG_MASS[0])
-    return Haloes(lowest, step * DENSITY_STEPS, conditional, torch.from_numpy(universal).to(device))
+    return multiplicity * slope * (UNIVERSAL_LOG_MASS[1] - UNIVERSAL_LOG_MASS[0])
 
 
 @dataclass(frozen=True)
@@ -143,7 +162,7 @@ class Sources:
         return Sources(self.conditional[:, part], self.universal[part])
 
     def log_budget(self, table: Haloes) -> tuple[Tensor, Tensor]:
-        """ln ζ f_coll at each radius and density, (batch, radii, steps + 1), and on average."""
-        regional = torch.bmm(self.conditional, table.conditional).movedim(0, 1)
+        """ln ζ f_coll at each radius and density, (radii, batch, steps + 1), and on average."""
+        regional = torch.bmm(self.conditional, table.conditional)
         average = (self.universal * table.universal).sum(-1)
-        return regional.clamp(min=1e-20).log_(), average.clamp(min=1e-30).log().float()
+        return regional.clamp_(min=1e-20).log_(), average.clamp(min=1e-30).log().float()

@@ -2,12 +2,16 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from eorml import fourier
-from eorml.plumbing.arrays import slabs
+from eorml.plumbing.arrays import slabs, zeros
+from eorml.sky.fast import fused
+from eorml.sky.fast.fused import HALF, ONE, ZERO
 from eorml.sky.fast.initial import STARTING_REDSHIFT, InitialConditions
 from eorml.sky.fast.tables import Tables
 
@@ -19,53 +23,94 @@ def evolve(initial: InitialConditions, redshift: float, cell_mpc: float, tables:
     if initial.first.ndim == 4:
         return evolve(initial[None], redshift, cell_mpc, tables)[0]
     growth, start = tables.growth(redshift), tables.growth(STARTING_REDSHIFT)
-    first, second = (growth - start) / cell_mpc, 3 / 7 * (growth**2 - start**2) / cell_mpc
-    mass = _deposit(initial.first, initial.second, initial.masses, first, second)
-    cells = initial.first.shape[-1]
+    position = initial.first * ((growth - start) / cell_mpc)
+    position.add_(initial.second, alpha=3 / 7 * (growth**2 - start**2) / cell_mpc)
+    (boxes, _, particles, cells), device = initial.masses.shape[:4], position.device
+    position += _lattice(cells, particles, device)
+    # Two more cells on each axis let a cloud's 27 targets be constant offsets from its first.
+    mass = zeros((boxes, cells + 2, cells + 2, cells + 2), device)
+    _deposit(mass, position.flatten(2), initial.masses.flatten(3))
     for axis in fourier.SPACE:
         mass.narrow(axis, 0, 2).add_(mass.narrow(axis, cells, 2))
         mass = mass.narrow(axis, 0, cells)
     return mass - 1
 
 
-def _deposit(first: Tensor, second: Tensor, masses: Tensor, d1: float, d2: float) -> Tensor:
-    """The mass in each cell after a move of `d1` × `first` + `d2` × `second` cells.
+@lru_cache(maxsize=1)
+def _lattice(cells: int, particles: int, device: torch.device) -> Tensor:
+    """(3, x, y, z): where each cell's first particle starts, in cells."""
+    line = torch.arange(cells, device=device) - particles // 2 / particles
+    return torch.stack(torch.meshgrid(line, line, line, indexing="ij"))
 
-    Each axis gets two more cells, which lets a cloud's 27 targets be constant offsets from its
-    first. They belong to the other side of the box.
-    """
-    (boxes, _, particles, cells), device = masses.shape[:4], masses.device
-    # Where each cell's first particle starts, in cells.
-    lattice = torch.arange(cells, device=device) - particles // 2 / particles
-    padded, three = cells + 2, torch.arange(3, device=device)
+
+@fused.formula
+def _cloud(mass: Any, offset: Any) -> tuple[Any, Any, Any]:
+    """What a particle gives to three cells in a row, `offset` cells past the first of them."""
+    near, far = fused.at_least(ONE - offset, ZERO), fused.at_least(offset - ONE, ZERO)
+    return mass * near, mass * (ONE - near - far), mass * far
+
+
+@fused.loop
+def _deposit_loop(mass: np.ndarray, position: np.ndarray, masses: np.ndarray) -> None:
+    padded, particles = mass.shape[1], masses.shape[2]
+    cells, plane = np.float32(padded - 2), (padded - 2) ** 2
+    weights, offset = np.empty((3, 3, plane), np.float32), np.empty(plane, np.float32)
+    targets = np.empty(plane, np.int64)
+    for box in range(len(mass)):
+        flat = mass[box].ravel()
+        for start in range(0, position.shape[2], plane):
+            weights[:], targets[:] = 0, 0
+            for axis in range(3):
+                along = position[box, axis, start : start + plane]
+                near, middle, far = weights[axis, 0], weights[axis, 1], weights[axis, 2]
+                for i in range(plane):
+                    corner = np.floor(along[i])
+                    offset[i] = along[i] - corner
+                    corner -= cells * np.floor((corner + HALF) / cells)
+                    # The limits keep even a NaN position inside the array.
+                    targets[i] = targets[i] * padded + min(max(np.int32(corner), 0), padded - 3)
+                for particle in range(particles):
+                    own, ahead = (
+                        masses[box, axis, particle, start:],
+                        np.float32(particle / particles),
+                    )
+                    for i in range(plane):
+                        to_near, to_middle, to_far = _cloud(own[i], offset[i] + ahead)
+                        near[i] += to_near
+                        middle[i] += to_middle
+                        far[i] += to_far
+            for i in range(plane):
+                wx = weights[0, 0, i], weights[0, 1, i], weights[0, 2, i]
+                wy = weights[1, 0, i], weights[1, 1, i], weights[1, 2, i]
+                wz = weights[2, 0, i], weights[2, 1, i], weights[2, 2, i]
+                target = targets[i]
+                for a in range(3):
+                    for b in range(3):
+                        for c in range(3):
+                            cell = np.uint64(target + (a * padded + b) * padded + c)
+                            flat[cell] += wx[a] * wy[b] * wz[c]
+
+
+@fused.on_cpu(_deposit_loop)
+def _deposit(mass: Tensor, position: Tensor, masses: Tensor) -> None:
+    """Cloud-in-cell: fill `mass` from each cell's first particle's position, and the masses."""
+    (boxes, padded), particles, device = mass.shape[:2], masses.shape[2], mass.device
+    three, ahead = (
+        torch.arange(3, device=device),
+        torch.arange(particles, device=device) / particles,
+    )
     offsets = ((three[:, None, None] * padded + three[:, None]) * padded + three).view(27, 1)
-    mass = torch.zeros(boxes, padded**3, dtype=torch.int64, device=device)
-    for x in slabs(cells, 8 * boxes * cells**2, device):
-        position = torch.add(first[:, :, x] * d1, second[:, :, x], alpha=d2)
-        position[:, 0] += lattice[x, None, None]
-        position[:, 1] += lattice[:, None]
-        position[:, 2] += lattice
-        corner = position.floor()
-        wx, wy, wz = _cloud(position.sub_(corner).flatten(2), masses[:, :, :, x].flatten(3))
+    units = torch.zeros(boxes, padded**3, dtype=torch.int64, device=device)
+    for part in slabs(position.shape[2], 8 * boxes, device):
+        corner = position[..., part].floor()
+        offset = (position[..., part] - corner)[:, :, None] + ahead[:, None]
+        shares = [share.sum(2) for share in _cloud(masses[..., part], offset)]
+        wx, wy, wz = torch.stack(shares, 2).unbind(1)
         weights = (wx[:, :, None] * wy[:, None] / MASS_UNIT)[:, :, :, None] * wz[:, None, None]
-        ix, iy, iz = corner.long().remainder_(cells).flatten(2).unbind(1)
+        ix, iy, iz = corner.long().remainder_(padded - 2).unbind(1)
         targets = ((ix * padded + iy) * padded + iz)[:, None] + offsets
-        mass.scatter_add_(1, targets.flatten(1), weights.flatten(1).long())
-    return (mass * MASS_UNIT).view(boxes, padded, padded, padded)
-
-
-def _cloud(offset: Tensor, masses: Tensor) -> tuple[Tensor, ...]:
-    """For each axis, what a row of particles gives to the three cells that it touches.
-
-    `offset` in [0, 1) is how far past the first of those cells the first particle lies.
-    """
-    particles = masses.shape[2]
-    near, far = torch.zeros_like(offset), torch.zeros_like(offset)
-    for index, mass in enumerate(masses.unbind(2)):
-        beyond = offset + (index / particles - 1)
-        near.addcmul_(mass, beyond.clamp(max=0), value=-1)
-        far.addcmul_(mass, beyond.clamp_(min=0))
-    return torch.stack([near, masses.sum(2) - near - far, far], 2).unbind(1)
+        units.scatter_add_(1, targets.flatten(1), weights.flatten(1).long())
+    mass.copy_(units.view_as(mass)).mul_(MASS_UNIT)
 
 
 def flow(

@@ -117,6 +117,11 @@ def _seeds_together(request: Request, settings: Settings, device: torch.device) 
     return max(1, int(GPU_SEED_BYTES // _seed_bytes(request, settings)))
 
 
+def _of_rows(fields: Tensor, boxes: Tensor) -> Tensor:
+    """Each row's field. A lone seed's is broadcast, which saves copying it."""
+    return fields if len(fields) == 1 else fields[boxes]
+
+
 @lru_cache(maxsize=4)
 def _haloes(
     request: Request, settings: Settings, device: torch.device
@@ -149,12 +154,12 @@ class _Universes:
             flow = zeros((len(self.seeds), *grid.geometry.shape), device)
         tables, _ = _haloes(request, settings, device)
         for node, table, matter in zip(grid.nodes, tables, self._matter(memory), strict=True):
-            for part in slabs(len(boxes), matter.smoothed.levels[0].numel() // 16, device):
+            for part in slabs(len(boxes), matter.smoothed.levels[0].numel() // 64, device):
                 fraction = ionisation.neutral_fraction(
                     matter.smoothed, boxes[part], sources[part], table
                 )
                 node.add(neutral[part], fraction)
-                node.add(brightness[part], fraction.mul_(matter.neutral_mk[boxes[part]]))
+                node.add(brightness[part], fraction.mul_(_of_rows(matter.neutral_mk, boxes[part])))
             if flow is not None and matter.flow is not None:
                 node.add(flow, matter.flow)
         if flow is not None:
@@ -166,7 +171,7 @@ class _Universes:
                 memory.stretch = stretch
         if stretch is not None:
             for part in slabs(len(boxes), grid.geometry.voxels // 4, device):
-                brightness[part] /= stretch[boxes[part]]
+                brightness[part] /= _of_rows(stretch, boxes[part])
 
     def _memory(self) -> _Memory:
         """What is kept of these seeds. Whatever was kept of others is dropped."""

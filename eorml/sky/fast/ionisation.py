@@ -6,18 +6,24 @@ histograms are made once for all astrophysics, and each radius's test becomes a 
 
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from eorml.plumbing.arrays import zeros
+from eorml.sky.fast import fused
 from eorml.sky.fast.collapse import DENSITY_STEPS, Haloes, Scales, Sources
 from eorml.sky.fast.filtering import sharp_k
+from eorml.sky.fast.fused import HALF, ONE, ZERO
 
 LEVELS = 2**15  # δ_R is kept as a 15-bit level in its table: half the memory, twice the speed.
 TOP = LEVELS - 1
 STEP = LEVELS // DENSITY_STEPS
-BINS = 2 * DENSITY_STEPS
+BIN = STEP // 2
+BINS = LEVELS // BIN
+BLOCK = 2048  # Cells whose levels stay in a CPU's cache while every row reads them.
 
 
 @dataclass(frozen=True)
@@ -48,13 +54,48 @@ def smooth(density: Tensor, slices: int, box_mpc: float, grid: Scales, ranges: T
     return Smoothed(levels, counts / cells**3)
 
 
+@fused.formula
+def _level(density: Any, lowest: Any, per_density: Any) -> Any:
+    return fused.at_most(fused.at_least((density - lowest) * per_density, ZERO), np.float32(TOP))
+
+
+@fused.loop
+def _count_loop(
+    field: np.ndarray, ranges: np.ndarray, radius: int, levels: np.ndarray, counts: np.ndarray
+) -> None:
+    cells, slices = levels.shape[-2:]
+    plane = np.empty((cells, cells), np.uint16)
+    flat = plane.ravel()
+    for box in range(len(field)):
+        lowest, per_density = ranges[box, radius, 0], np.float32(LEVELS) / ranges[box, radius, 1]
+        # Neighbours often share a bin. Counting them apart saves each from waiting for the last.
+        tallies = np.zeros((4, BINS), np.int64)
+        for x in range(cells):
+            values, kept = field[box, x].ravel(), levels[box, radius, x]
+            for i in range(len(flat)):
+                flat[i] = np.int32(_level(values[i], lowest, per_density)) & TOP
+            for y in range(cells):
+                for z in range(slices):
+                    kept[y, z] = plane[y, z]
+            for i in range(len(flat) // 4):
+                for turn in range(4):
+                    tallies[turn, flat[4 * i + turn] // BIN] += 1
+            for level in flat[len(flat) // 4 * 4 :]:
+                tallies[0, level // BIN] += 1
+        for index in range(BINS):
+            counts[box, radius, index] = (
+                tallies[0, index] + tallies[1, index] + tallies[2, index] + tallies[3, index]
+            )
+
+
+@fused.on_cpu(_count_loop)
 def _count(field: Tensor, ranges: Tensor, radius: int, levels: Tensor, counts: Tensor) -> None:
     """Fill in one radius's levels, and how many cells lie in each bin of levels."""
     lowest, span = ranges[:, radius].T[..., None, None, None]
-    level = (field - lowest).mul_(LEVELS / span).clamp_(0, TOP).short()
+    level = _level(field, lowest, LEVELS / span).short()
     levels[:, radius] = level[..., : levels.shape[-1]]
     # A histogram for each plane keeps a GPU's threads from queueing at the same bins.
-    bins = (level // (LEVELS // BINS)).flatten(2).long()
+    bins = (level // BIN).flatten(2).long()
     planes = field.new_zeros(*bins.shape[:2], BINS)
     counts[:, radius] = planes.scatter_add_(2, bins, field.new_ones(1).expand_as(bins)).sum(1)
 
@@ -66,33 +107,110 @@ def neutral_fraction(smoothed: Smoothed, boxes: Tensor, sources: Sources, table:
     """
     log_budget, log_average = sources.log_budget(table)
     # Rescale each radius so that its mean over the box is the Universe's.
-    low, high, shares = log_budget[..., :-1], log_budget[..., 1:], smoothed.histograms[boxes]
-    box_mean = sum(
-        (low.lerp(high, centre).exp_() * shares[..., half::2]).sum(-1)
-        for half, centre in enumerate((0.25, 0.75))
+    box_mean = log_budget.new_empty(log_budget.shape[:2])
+    _average(box_mean, log_budget, smoothed.histograms, boxes)
+    log_budget += (log_average - box_mean.log_())[..., None]
+    neutral = log_budget.new_empty(len(boxes), *smoothed.levels.shape[2:])
+    _ionise(neutral.flatten(1), log_budget, smoothed.levels.flatten(2), boxes)
+    return neutral
+
+
+@fused.formula
+def _in_step(low: Any, high: Any, first_share: Any, second_share: Any) -> Any:
+    """What the two bins of one step of the table add to the box's mean of ζ f_coll."""
+    quarter = (high - low) * np.float32(0.25)
+    return fused.exp(low + quarter) * first_share + fused.exp(high - quarter) * second_share
+
+
+@fused.loop
+def _average_loop(
+    means: np.ndarray, log_budget: np.ndarray, histograms: np.ndarray, boxes: np.ndarray
+) -> None:
+    for radius, row in np.ndindex(means.shape):
+        table, shares, total = log_budget[radius, row], histograms[boxes[row], radius], ZERO
+        for i in range(DENSITY_STEPS):
+            total += _in_step(table[i], table[i + 1], shares[2 * i], shares[2 * i + 1])
+        means[radius, row] = total
+
+
+@fused.on_cpu(_average_loop)
+def _average(means: Tensor, log_budget: Tensor, histograms: Tensor, boxes: Tensor) -> None:
+    """Fill in the (radii, rows) means of ζ f_coll over the box."""
+    low, high, shares = log_budget[..., :-1], log_budget[..., 1:], histograms[boxes].movedim(1, 0)
+    means.copy_(_in_step(low, high, shares[..., ::2], shares[..., 1::2]).sum(-1))
+
+
+@fused.formula
+def _edge(step: Any, before: Any, after: Any) -> Any:
+    """The last level before ln ζ f_coll changes sign in this step, still to be rounded down."""
+    level = (step + before / (before - after)) * np.float32(STEP) - HALF
+    return fused.at_most(fused.at_least(level, ZERO), np.float32(TOP))
+
+
+@fused.formula
+def _partly_neutral(low: Any, high: Any, into_step: Any) -> Any:
+    """1 − ζ f_coll, from its logarithm at the ends of a step and the level within that step."""
+    log_budget = low + (high - low) * ((into_step + HALF) * np.float32(1 / STEP))
+    return fused.at_least(ONE - fused.exp(log_budget), ZERO)
+
+
+@fused.loop
+def _ionise_loop(
+    neutral: np.ndarray, log_budget: np.ndarray, levels: np.ndarray, boxes: np.ndarray
+) -> None:
+    radii, rows = log_budget.shape[:2]
+    # For each row, the (radius, level above which, level up to which) of each ionised stretch.
+    stretches, counts = (
+        np.empty((rows, radii * DENSITY_STEPS, 3), np.int16),
+        np.zeros(rows, np.int64),
     )
-    log_budget += (log_average[:, None] - box_mean.log())[..., None]
-    return _ionise(smoothed.levels, boxes, log_budget)
+    for row, radius in np.ndindex(rows, radii):
+        table, inside, edge = log_budget[radius, row], False, 0
+        for end in range(DENSITY_STEPS + 1 if radius else 0):
+            if (table[end] > 0) != inside:
+                inside = not inside
+                if end:
+                    edge = int(_edge(np.float32(end - 1), table[end - 1], table[end]))
+                if inside:
+                    stretches[row, counts[row]] = radius, edge, TOP
+                    counts[row] += 1
+                else:
+                    stretches[row, counts[row] - 1, 2] = edge
+    ionised, ends = np.empty(BLOCK, np.int16), np.empty((2, BLOCK), np.float32)
+    for start in range(0, neutral.shape[1], BLOCK):
+        for row in range(rows):
+            result, table = neutral[row, start : start + BLOCK], log_budget[0, row]
+            ionised[:] = 0
+            for radius, above, up_to in stretches[row, : counts[row]]:
+                own = levels[boxes[row], radius, start:]
+                for i in range(len(result)):
+                    ionised[i] |= (own[i] > above) & (own[i] <= up_to)
+            own = levels[boxes[row], 0, start:]
+            for i in range(len(result)):
+                step = np.uint16(own[i]) // STEP
+                ends[0, i], ends[1, i] = table[step], table[step + 1]
+            for i in range(len(result)):
+                partial = _partly_neutral(ends[0, i], ends[1, i], np.float32(own[i] & (STEP - 1)))
+                result[i] = ZERO if ionised[i] else partial
 
 
-def _ionise(levels: Tensor, boxes: Tensor, log_budget: Tensor) -> Tensor:
-    """The neutral fraction, from ln ζ f_coll of shape (rows, radii, steps + 1)."""
-    own = levels.flatten(2)[boxes]
-    step = (own[:, 0] // STEP).long()
-    low, high = log_budget[:, 0].gather(1, step), log_budget[:, 0, 1:].gather(1, step)
-    partial = (1 - low.lerp_(high, (own[:, 0] % STEP + 0.5) / STEP).exp_()).clamp_(min=0)
-    # Where small haloes dominate, ζ f_coll falls again as a dense region merges them away.
-    # So a radius ionises the cells that have passed an odd number of its edges.
-    passed = own[:, 1:, None] > _edges(log_budget[:, 1:])[..., None]
-    ionised = passed.view(torch.uint8).sum(2, dtype=torch.uint8).bitwise_and_(1).any(1)
-    return partial.masked_fill_(ionised.bool(), 0).view(len(boxes), *levels.shape[2:])
+@fused.on_cpu(_ionise_loop)
+def _ionise(neutral: Tensor, log_budget: Tensor, levels: Tensor, boxes: Tensor) -> None:
+    """Fill in the (rows, cells) neutral fractions.
+
+    Where small haloes dominate, ζ f_coll falls again as a dense region merges them away. So a
+    radius may have several edges, and it ionises the cells that have passed an odd number.
+    """
+    own = levels.movedim(1, 0)[:, boxes]
+    step = (own[0] // STEP).long()
+    low, high = log_budget[0].gather(1, step), log_budget[0, :, 1:].gather(1, step)
+    passed = own[1:, :, None] > _edges(log_budget[1:])[..., None]
+    odd = passed.view(torch.uint8).sum(2, dtype=torch.uint8).bitwise_and_(1).view(torch.bool)
+    neutral.copy_(_partly_neutral(low, high, (own[0] % STEP).float())).masked_fill_(odd.any(0), 0)
 
 
 def _edges(log_budget: Tensor) -> Tensor:
-    """The last level before each change between neutral and ionised, as δ_R rises.
-
-    Returns (rows, radii, changes) levels, padded with the top one.
-    """
+    """(radii, rows, changes): every `_edge` in rising order, padded with the top level."""
     # One step below the table everything counts as neutral.
     values = torch.nn.functional.pad(log_budget, (1, 0), value=-1e-30)
     ionised = values > 0
@@ -102,6 +220,5 @@ def _edges(log_budget: Tensor) -> Tensor:
     step = torch.searchsorted(changes, order.expand(*changes.shape[:2], -1).contiguous())
     found = step < changes.shape[-1]
     step.clamp_(max=DENSITY_STEPS)
-    before, after = values.gather(-1, step), values.gather(-1, step + 1)
-    position = (step - 1 + before / (before - after)) * STEP
-    return (position - 0.5).floor_().clamp_(0, TOP).where(found, TOP).short()
+    edges = _edge(step - 1, values.gather(-1, step), values.gather(-1, step + 1))
+    return edges.where(found, TOP).short()

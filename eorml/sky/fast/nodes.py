@@ -10,6 +10,7 @@ from torch import Tensor
 
 from eorml.cosmology import distance_mpc, hubble_per_mpc
 from eorml.geometry import Geometry
+from eorml.sky.fast import fused
 from eorml.sky.fast.settings import Settings
 from eorml.sky.request import Cone, Request
 
@@ -41,8 +42,23 @@ class Node:
 
     def add(self, sky: Tensor, box: Tensor) -> None:
         """Add this node's share of a field to the sky. The box is rolled to begin at `start`."""
+        lines = sky.view(-1, sky.shape[-1])
+        box_lines = box.expand(*sky.shape[:-1], -1).reshape(len(lines), -1)
         for into, out_of, weights in self.runs:
-            sky[..., into].addcmul_(box[..., out_of], weights)
+            _add(lines, into.start, box_lines, out_of.start, weights)
+
+
+@fused.loop
+def _add_loop(sky: np.ndarray, into: int, box: np.ndarray, start: int, weights: np.ndarray) -> None:
+    for line in range(len(sky)):
+        for i in range(len(weights)):
+            sky[line, np.uint64(into + i)] += box[line, np.uint64(start + i)] * weights[i]
+
+
+@fused.on_cpu(_add_loop)
+def _add(sky: Tensor, into: int, box: Tensor, start: int, weights: Tensor) -> None:
+    count = len(weights)
+    sky.narrow(1, into, count).addcmul_(box.narrow(1, start, count), weights)
 
 
 @dataclass(frozen=True)
