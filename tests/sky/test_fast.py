@@ -8,18 +8,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from pretend_cuda import CPU, CUDA
+from pretend_cuda import CPU
 
 import eorml as eo
 from eorml import fourier
 from eorml.sky import reference
-from eorml.sky.fast import density, engine, initial, settings
+from eorml.sky.fast import density, initial, settings
 from eorml.sky.fast.tables import COSMOLOGY, DEFAULT_FILE, Tables
-from eorml.sky.parameters import canonical
 from eorml.sky.request import Request
 
 TABLES = Tables.load(DEFAULT_FILE)
-CONE = Request("simple", 16, 48.0, 7.0, 40, True)
 # The template, bright small haloes (ζ f_coll falls at high density), and saturated f_* and f_esc.
 THETAS = {
     "log10_f_star10": [-1.3, -1.1, -0.4, -1.3],
@@ -102,8 +100,8 @@ def test_shipped_tables_and_defaults_are_21cmfasts():
     for name, values in TABLES.arrays.items():
         np.testing.assert_allclose(fresh.arrays[name], values, rtol=1e-4)
     template = eo.Simulator(cells=16, box_mpc=48, redshift=8.0).describe()["inputs"]
-    assert settings.resolved({}) == pytest.approx(
-        {name: template[name] for name in settings.resolved({})}
+    assert settings.SIMPLE.resolved({}) == pytest.approx(
+        {name: template[name] for name in settings.SIMPLE.resolved({})}
     )
 
 
@@ -133,29 +131,33 @@ def test_caches_and_batches_change_nothing(cache_gb):
     assert not torch.equal(cone(THETAS, seed=4).brightness_mk, batch.brightness_mk)
 
 
-def many_seeds(seeds, device=CPU, request=CONE):
-    """The engine's own entry, with the four θ in turn."""
-    named = [{canonical(k): v[row % 4] for k, v in THETAS.items()} for row in range(len(seeds))]
-    shared, sources = settings.split_inputs(request, named, None)
-    return engine.simulate(
-        request, shared, sources, seeds, device=device, cache_bytes=0, borrowed=False
-    )
+def many_seeds(sky, seeds):
+    """With the four θ in turn."""
+    return sky.batch({name: np.resize(one, len(seeds)) for name, one in THETAS.items()}, seeds)
 
 
-def test_a_seeds_skies_do_not_depend_on_the_other_seeds():
-    together = many_seeds([7] * 4 + [3] * 4 + [9])
-    assert torch.equal(together.brightness_mk[4:8], many_seeds([3] * 4).brightness_mk)
-    assert torch.equal(together.brightness_mk[8:], many_seeds([9]).brightness_mk)
+@pytest.mark.parametrize("rsd", [False, True])
+def test_a_seeds_skies_do_not_depend_on_the_other_seeds(rsd):
+    sky = fast(redshift_range=(7.0, 7.4), rsd=rsd)
+    together = many_seeds(sky, [7] * 4 + [3] * 4 + [9])
+    assert together.geometry == sky.geometry()
+    assert torch.equal(together.brightness_mk[4:8], many_seeds(sky, [3] * 4).brightness_mk)
+    assert torch.equal(together.brightness_mk[8:], many_seeds(sky, [9]).brightness_mk)
     assert not torch.equal(together.brightness_mk[0], together.brightness_mk[4])
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("wanted", [CONE, Request("simple", 15, 48.0, 7.5, None, True)])
-def test_a_gpu_makes_the_same_skies_many_seeds_at_once(wanted):
+@pytest.mark.parametrize(
+    "case",
+    [{"redshift_range": (7.0, 7.4)}, {"cells": 15, "redshift": 7.5, "dvdr": True, "rsd": True}],
+)
+def test_a_gpu_makes_the_same_skies_many_seeds_at_once(case):
     seeds = [7, 7, 7, 3, 9, 9, 7]
-    on_cpu, on_gpu = (many_seeds(seeds, device, wanted) for device in (CPU, CUDA))
+    on_cpu, on_gpu, again = (
+        many_seeds(fast(**case, device=device), seeds) for device in ("cpu", "cuda", "cuda")
+    )
     assert on_gpu.brightness_mk.is_cuda
-    assert torch.equal(on_gpu.brightness_mk, many_seeds(seeds, CUDA, wanted).brightness_mk)
+    assert torch.equal(on_gpu.brightness_mk, again.brightness_mk)
     for field in ("brightness_mk", "neutral_fraction"):
         gap = (getattr(on_gpu, field).cpu() - getattr(on_cpu, field)).abs()
         assert gap.gt(0.02).float().mean() < 1e-4

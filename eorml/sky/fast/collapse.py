@@ -145,12 +145,12 @@ class Sources:
     """(batch, nodes)"""
 
     @classmethod
-    def of(cls, parameters: Tensor, grid: Scales) -> "Sources":
-        """From (batch, 6) parameters, in the order of `settings.SOURCES`."""
+    def of(cls, parameters: Tensor, grid: Scales, floor: float = -math.inf) -> "Sources":
+        """From (batch, 6) `settings.SOURCES`, with log₁₀ M_turn raised to `floor`."""
         inside = np.column_stack([grid.log_mass, grid.log_region_mass])
         log_mass = torch.from_numpy(np.append(inside, UNIVERSAL_LOG_MASS)).to(parameters.device)
         f_star, a_star, f_esc, a_esc, turnover, photons = parameters.T[..., None]
-        log_yield = -(turnover * math.log(10) - log_mass).exp()
+        log_yield = -(turnover.clamp(min=floor) * math.log(10) - log_mass).exp()
         for log10_fraction, slope in ((f_star, a_star), (f_esc, a_esc)):
             power_law = log10_fraction * math.log(10) + slope * (log_mass - math.log(1e10))
             log_yield += power_law.clamp(max=0)

@@ -114,7 +114,7 @@ def _deposit(mass: Tensor, position: Tensor, masses: Tensor) -> None:
 
 
 def flow(
-    density: Tensor, redshift: float, cell_mpc: float, tables: Tables, *, gradient: bool
+    density: Tensor, redshift: float, cell_mpc: float, tables: Tables, *, gradient: bool = False
 ) -> Tensor:
     """The linear line-of-sight velocity over c (comoving), or its gradient along that line."""
     omega_m = tables.inputs["OMm"]
@@ -122,16 +122,25 @@ def flow(
     hubble = tables.inputs["hlittle"] / 2997.92458
     hubble *= math.sqrt(omega_m * (1 + redshift) ** 3 + 1 - omega_m)
     spectrum = torch.fft.rfftn(density, dim=fourier.SPACE)
-    spectrum *= _response(density.shape[-1], cell_mpc, gradient, density.device)
-    field = torch.fft.irfftn(spectrum, density.shape[-3:], fourier.SPACE)
-    return field.mul_(hubble * tables.growth_rate(redshift))
+    spectrum *= _response(density.shape[-1], cell_mpc, density.device)
+    velocity = torch.fft.irfftn(spectrum, density.shape[-3:], fourier.SPACE)
+    velocity *= hubble * tables.growth_rate(redshift)
+    return slope(velocity, cell_mpc, periodic=True) if gradient else velocity
 
 
-@lru_cache(maxsize=2)
-def _response(cells: int, cell_mpc: float, gradient: bool, device: torch.device) -> Tensor:
-    """i k_z / k², times i k_z again for the gradient."""
+def slope(velocity: Tensor, cell_mpc: float, *, periodic: bool) -> Tensor:
+    """The gradient along the line of sight: exact in a box, a finite difference in a light cone."""
+    if not periodic:
+        return torch.gradient(velocity, spacing=cell_mpc, dim=-1, edge_order=2)[0]
+    k = fourier.wavenumbers(velocity.shape[-1], cell_mpc, half=True).to(velocity)
+    return torch.fft.irfft(torch.fft.rfft(velocity) * (1j * k), velocity.shape[-1])
+
+
+@lru_cache(maxsize=1)
+def _response(cells: int, cell_mpc: float, device: torch.device) -> Tensor:
+    """i k_z / k², which turns the density into the velocity."""
     k = fourier.wavenumbers(cells, cell_mpc).to(device, torch.float32)
     kz = k[: cells // 2 + 1]
     response = kz / (k[:, None, None] ** 2 + k[:, None] ** 2 + kz**2).clamp_(min=1e-20)
     response[..., (cells + 1) // 2 :] = 0  # The Nyquist wave has no slope at the cells.
-    return response * (-kz + 0j if gradient else 1j)
+    return response * 1j

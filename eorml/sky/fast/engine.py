@@ -13,6 +13,7 @@ from torch import Tensor
 
 from eorml.cube import Cube
 from eorml.plumbing.arrays import require_finite, slabs, zeros
+from eorml.sky import redshift_space
 from eorml.sky.fast import collapse, density, ionisation
 from eorml.sky.fast.initial import InitialConditions
 from eorml.sky.fast.nodes import Node, layout
@@ -40,6 +41,15 @@ class _Matter:
         return self.smoothed.levels.nbytes + self.neutral_mk.nbytes * 2
 
 
+@dataclass(frozen=True)
+class _Motion:
+    """The velocities of some seeds, on the grid of the sky."""
+
+    flow: Tensor
+    stretch: Tensor | None
+    """|1 + (dv/dr) / H|, which divides the brightness."""
+
+
 @dataclass
 class _Memory:
     """What is kept of the latest seed."""
@@ -48,7 +58,7 @@ class _Memory:
     initial: InitialConditions | None = None
     request: Request | None = None
     matter: list[_Matter] = field(default_factory=list)
-    stretch: Tensor | None = None
+    motion: _Motion | None = None
 
 
 _latest = _Memory()
@@ -58,33 +68,38 @@ def simulate(
     request: Request,
     settings: Settings,
     parameters: Tensor,
-    seeds: int | Sequence[int],
+    seeds: Sequence[int],
     *,
     device: torch.device,
     cache_bytes: int,
     borrowed: bool,
 ) -> Cube:
-    """A sky for each row of `parameters`, on that row's seed or all on one.
+    """A sky for each row of `parameters`, on the seed of that row.
 
     Consecutive rows with the same seed share its matter fields.
     """
-    if not isinstance(seeds, Sequence):
-        seeds = [seeds] * len(parameters)
     runs = [(seed, len(list(rows))) for seed, rows in groupby(seeds)]
     geometry = layout(request, settings, device).geometry
     shape = (len(parameters), *geometry.shape)
     brightness, neutral = zeros(shape, device), zeros(shape, device)
+    whole = Cube.on(geometry, brightness, neutral)
     together = _seeds_together(request, settings, device)
     starts = [0, *accumulate(count for _, count in runs)]
+    moved = []
     for first in range(0, len(runs), together):
         distinct, counts = zip(*runs[first : first + together], strict=True)
         rows = slice(starts[first], starts[first + len(distinct)])
         room = cache_bytes if len(distinct) == 1 else 0
         universes = _Universes(request, settings, distinct, device, room, borrowed)
         boxes = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(device)
-        universes.fill(brightness[rows], neutral[rows], parameters[rows].to(device), boxes)
+        skies = whole[rows]
+        motion = universes.fill(brightness[rows], neutral[rows], parameters[rows], boxes)
+        if motion and motion.stretch is not None:
+            skies.brightness_mk.div_(_of_rows(motion.stretch, boxes))
+        if motion and request.rsd:
+            moved.append(redshift_space.moved(skies, _of_rows(motion.flow, boxes), request))
     require_finite(brightness, "the simulated brightness")
-    return Cube.on(geometry, brightness, neutral)
+    return Cube.concatenate(moved) if request.rsd else whole
 
 
 def peak_bytes(
@@ -144,16 +159,20 @@ class _Universes:
     cache_bytes: int
     borrowed: bool
 
-    def fill(self, brightness: Tensor, neutral: Tensor, parameters: Tensor, boxes: Tensor) -> None:
-        """Make the skies. `boxes` says which of the seeds each row takes."""
+    def fill(
+        self, brightness: Tensor, neutral: Tensor, parameters: Tensor, boxes: Tensor
+    ) -> _Motion | None:
+        """Make the skies of gas at rest. `boxes` says which of the seeds each row takes."""
         request, settings, device = self.request, self.settings, self.device
         memory, grid = self._memory(), layout(request, settings, device)
-        sources = collapse.Sources.of(parameters, collapse.scales(settings, request.cell_mpc))
-        stretch, flow = memory.stretch, None
-        if request.dvdr and stretch is None:
+        flow = None
+        if (request.dvdr or request.rsd) and not memory.motion:
             flow = zeros((len(self.seeds), *grid.geometry.shape), device)
         tables, _ = _haloes(request, settings, device)
-        for node, table, matter in zip(grid.nodes, tables, self._matter(memory), strict=True):
+        each_node = zip(
+            grid.nodes, tables, self._sources(parameters), self._matter(memory), strict=True
+        )
+        for node, table, sources, matter in each_node:
             for part in slabs(len(boxes), matter.smoothed.levels[0].numel() // 64, device):
                 fraction = ionisation.neutral_fraction(
                     matter.smoothed, boxes[part], sources[part], table
@@ -162,16 +181,25 @@ class _Universes:
                 node.add(brightness[part], fraction.mul_(_of_rows(matter.neutral_mk, boxes[part])))
             if flow is not None and matter.flow is not None:
                 node.add(flow, matter.flow)
-        if flow is not None:
-            if request.slices:
-                (flow,) = torch.gradient(flow, spacing=request.cell_mpc, dim=-1, edge_order=2)
-            limit = settings.max_dvdr
-            stretch = flow.div_(grid.hubble_per_mpc).clamp_(-limit, limit).add_(1).abs_()
-            if len(memory.matter) == len(grid.nodes):
-                memory.stretch = stretch
-        if stretch is not None:
-            for part in slabs(len(boxes), grid.geometry.voxels // 4, device):
-                brightness[part] /= _of_rows(stretch, boxes[part])
+        if flow is None:
+            return memory.motion
+        stretch, limit = None, settings.max_dvdr
+        if request.dvdr:
+            stretch = density.slope(flow, request.cell_mpc, periodic=not request.slices)
+            stretch.div_(grid.hubble_per_mpc).clamp_(-limit, limit).add_(1).abs_()
+        if len(memory.matter) == len(grid.nodes):
+            memory.motion = _Motion(flow, stretch)
+        return _Motion(flow, stretch)
+
+    def _sources(self, parameters: Tensor) -> Iterator[collapse.Sources]:
+        """Each node's sources. They are all the same, unless the turnover mass has a floor."""
+        scales, previous = collapse.scales(self.settings, self.request.cell_mpc), None
+        parameters = parameters.to(self.device)
+        for node in layout(self.request, self.settings, self.device).nodes:
+            floor = self.settings.log10_turnover_floor(node.redshift)
+            if floor != previous:
+                sources, previous = collapse.Sources.of(parameters, scales, floor), floor
+            yield sources
 
     def _memory(self) -> _Memory:
         """What is kept of these seeds. Whatever was kept of others is dropped."""
@@ -242,10 +270,8 @@ class _Universes:
             neutral_mk = (delta[..., :slices] + 1).clamp_(min=1e-7)
             neutral_mk *= today_mk * math.sqrt(1 + node.redshift)
             flow = None
-            if request.dvdr:
-                # A box is periodic, so its gradient is exact; a light cone's is a difference.
-                periodic = not request.slices
-                flow = density.flow(delta, node.redshift, cell_mpc, tables, gradient=periodic)
+            if request.dvdr or request.rsd:
+                flow = density.flow(delta, node.redshift, cell_mpc, tables)
                 flow = flow[..., :slices].contiguous()
             made.append(_Matter(smoothed[index * boxes : (index + 1) * boxes], neutral_mk, flow))
         return made

@@ -12,7 +12,7 @@ from eorml.cosmology import distance_mpc, hubble_per_mpc
 from eorml.geometry import Geometry
 from eorml.sky.fast import fused
 from eorml.sky.fast.settings import Settings
-from eorml.sky.request import Cone, Request
+from eorml.sky.request import Request
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Layout:
 def layout(request: Request, settings: Settings, device: torch.device) -> Layout:
     cosmology, cells = settings.cosmology, request.cells
     if request.slices:
-        cone = Cone(request.redshift, request.slices, request.cell_mpc, cosmology)
+        cone = request.cone(cosmology)
         redshifts, node_redshifts = cone.redshifts, cone.nodes(settings.node_step)[::-1]
         distances = distance_mpc(cosmology, node_redshifts)
         # A slice is interpolated, linearly in distance, between the nodes on either side.
