@@ -22,11 +22,16 @@ from eorml.plumbing.errors import InputError, SimulationError
 from eorml.plumbing.identity import describe, differences
 from eorml.plumbing.progress import progress_bar
 from eorml.plumbing.record import Count, Device, Positive, Record
+from eorml.training.graphs import Replayed
+
+GPU_STEPS_PER_CHECK = 16  # Reading the loss waits for the GPU, which then idles.
 
 
 class Schedule(Record):
     steps: Count
     """Batches to train on. The learning rate follows the share of them that is done."""
+    seconds: Positive | None = None
+    """A limit on the time. The learning rate then follows whichever will run out first."""
     batch_size: Count | None = None
     """By default the network's own."""
     learning_rate: Positive | None = None
@@ -53,6 +58,8 @@ class Network(nn.Module):
 
     batch_size: int
     learning_rate: float
+    replayable: bool = False
+    """Whether a step can be a CUDA graph: see `Replayed`. Learning rates must then be tensors."""
 
     def loss(self, batch: Any) -> Tensor:
         raise NotImplementedError
@@ -78,14 +85,23 @@ class History:
         losses = [loss for _, loss in self.validation]
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
+    def share_of(self, schedule: Schedule) -> float:
+        """How much of the schedule is done."""
+        return max(self.step / schedule.steps, self.seconds / (schedule.seconds or math.inf))
+
+    def require_finite(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise SimulationError(f"the loss is {loss} at step {self.step}; lower learning_rate")
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether this is a GPU that computes in bfloat16. Every CPU gives float32's numbers."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
 
 def mixed_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """bfloat16 where the hardware computes in it; elsewhere it would be slower than float32."""
-    if device.type == "cuda":
-        gains = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        gains = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return torch.autocast(device.type, torch.bfloat16, enabled=gains)
+    """bfloat16 where `has_bfloat16`."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 
 
 def train(
@@ -113,18 +129,28 @@ def train(
     if checkpoint and Path(checkpoint).exists():
         state.load(checkpoint, settings)
     history = state.history
+    # Older GPUs are slow enough to stay busy without graphs.
+    replayed = network.replayable and has_bfloat16(device)
+    step = Replayed(state.step, device) if replayed else state.step
+    check_every = GPU_STEPS_PER_CHECK if device.type == "cuda" else 1
     with progress_bar(
         "Training" if progress else None, schedule.steps, history.step, "step"
     ) as bar:
-        while history.step < schedule.steps and history.since_best < schedule.patience:
+        while history.share_of(schedule) < 1 and history.since_best < schedule.patience:
             began = time.perf_counter()
-            rate = highest * network.rate(history.step, schedule.steps)
+            # Against the clock, the number of steps is projected from the pace so far.
+            share = history.share_of(schedule)
+            steps = round(history.step / share) if history.step else schedule.steps
+            state.set_rate(highest * network.rate(history.step, steps))
             with seeds.seeded(seeds.derive(seed, history.step, "training step")):
-                state.step(data.batch(history.step).to(device), rate)
+                loss = step(data.batch(history.step).to(device))
+            if history.step % check_every == 0:
+                history.require_finite(loss.item())
             history.step += 1
             history.seconds += time.perf_counter() - began
             bar.update()
-            if history.step % schedule.validate_every == 0 or history.step == schedule.steps:
+            if history.step % schedule.validate_every == 0 or history.share_of(schedule) >= 1:
+                history.require_finite(loss.item())
                 state.validate(batch.to(device) for batch in data.validation())
                 bar.set_postfix(validation=f"{history.validation[-1][1]:.4f}", refresh=False)
                 if checkpoint:
@@ -141,19 +167,21 @@ class _State:
     history: History
     best: dict[str, Tensor] = field(default_factory=dict)
 
-    def step(self, batch: Any, rate: float) -> None:
+    def set_rate(self, rate: float) -> None:
+        for group in (group for one in self.optimizers for group in one.param_groups):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
+
+    def step(self, batch: Any) -> Tensor:
         self.network.train().zero_grad()
         loss = self.network.loss(batch)
-        if not math.isfinite(loss.item()):
-            raise SimulationError(
-                f"the loss is {loss.item()} at step {self.history.step}; lower learning_rate"
-            )
         loss.backward()
         nn.utils.clip_grad_norm_(self.network.parameters(), 1.0, foreach=True)
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
             optimizer.step()
+        return loss.detach()
 
     @torch.no_grad()
     def validate(self, batches: Iterator[Any]) -> None:
