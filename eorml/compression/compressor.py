@@ -20,7 +20,7 @@ from eorml.plumbing.identity import describe, differences, fingerprint
 from eorml.plumbing.record import Count, Record
 from eorml.protocols import Measurement, Summary, as_summary
 from eorml.summaries.combined import Concatenate
-from eorml.summaries.kinds import rebuilt
+from eorml.summaries.kinds import is_described_by, rebuilt
 from eorml.summaries.maps import Maps
 from eorml.training.encoder import Recurrent, embedding
 from eorml.training.scaling import Scaling
@@ -142,7 +142,7 @@ class Compressor(Summary):
         """`summary` is needed only if it includes your own function, or another network."""
         description, groups = files.load_tensors(path, "compressor")
         summary = summary or rebuilt(description["summary"])
-        if describe(summary) != description["summary"]:
+        if not is_described_by(summary, description["summary"]):
             raise InputError(f"{path} compresses {description['summary']}; pass that as summary=")
         architecture = Architecture(**description["architecture"])
         with seeds.seeded(0):

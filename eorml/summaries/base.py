@@ -4,20 +4,34 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 from torch import Tensor
 
 from eorml.cosmology import frequency_mhz
 from eorml.cube import Cube, require_cube
 from eorml.geometry import Geometry
-from eorml.plumbing.arrays import require_finite, slabs
+from eorml.plumbing.arrays import require_finite
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Count, Edges, Record
 from eorml.protocols import Bins, Measurement, Summary
+
+
+def at_most(count: int) -> AfterValidator:
+    """Refuses a longer list of bins or scales before any work is done on it."""
+
+    def check(values: tuple[float, ...]) -> tuple[float, ...]:
+        if len(values) > count:
+            raise ValueError(f"give at most {count:,} values, not {len(values):,}")
+        return values
+
+    return AfterValidator(check)
+
+
+BinEdges = Annotated[Edges, at_most(1001)]
 
 
 class Statistic(Record, Summary):
@@ -50,6 +64,10 @@ class Statistic(Record, Summary):
         """(batch, entries) values and their bins, from (batch, x, y, slices) brightness."""
         raise NotImplementedError
 
+    def _copies(self) -> int:
+        """Roughly how many times the usual memory `_measure` needs for each cube."""
+        return 1
+
     def _over_sections(self, *cubes: Cube) -> Measurement:
         geometry = require_cube(cubes[0], "a summary's input").geometry
         fields = [cube.brightness_mk.reshape(-1, *geometry.shape) for cube in cubes]
@@ -60,7 +78,9 @@ class Statistic(Record, Summary):
         for slices, section in _sections(geometry, *cut):
             results = [
                 self._measure(section, *(brightness[part, ..., slices] for brightness in fields))
-                for part in slabs(len(fields[0]), section.voxels, fields[0].device)
+                for part in _parts(
+                    len(fields[0]), section.voxels * self._copies(), fields[0].device
+                )
             ]
             values.append(torch.cat([result[0] for result in results]))
             redshift = torch.full(values[-1].shape[1:], section.redshift, dtype=torch.float64)
@@ -68,6 +88,12 @@ class Statistic(Record, Summary):
         joined = torch.cat(values, -1).to(fields[0].dtype).reshape(*cubes[0].batch_shape, -1)
         columns = {name: torch.cat([section[name] for section in bins]) for name in bins[0]}
         return Measurement(joined, columns, self)
+
+
+def _parts(batch: int, voxels: int, device: torch.device) -> list[slice]:
+    """Runs of a batch's members that are measured together, which bounds the memory."""
+    step = max(1, (2**20 if device.type == "cpu" else 2**25) // voxels)
+    return [slice(start, start + step) for start in range(0, batch, step)]
 
 
 @lru_cache(maxsize=32)
@@ -84,7 +110,7 @@ def _sections(
         raise InputError("sections need a light cone, and this is a coeval box; leave them out")
     if chunks:
         # Equal lengths give every section the same k∥; the few slices left over are not used.
-        bounds = np.arange(chunks + 1) * (slices // chunks)
+        bounds = np.arange(min(chunks, slices) + 1) * (slices // chunks)
     else:
         name = "redshift_edges" if redshift_edges else "frequency_edges_mhz"
         edges = np.array(

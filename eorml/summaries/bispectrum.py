@@ -5,11 +5,10 @@ product of the three shell-filtered fields. That holds on any grid too fine for 
 wrap round it, so small triangles use small grids, and no triangle is ever aliased.
 """
 
-import math
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations_with_replacement, groupby
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from scipy.fft import next_fast_len
@@ -17,14 +16,16 @@ from torch import Tensor
 
 from eorml import fourier
 from eorml.geometry import Geometry
-from eorml.plumbing.arrays import slabs, zeros
+from eorml.plumbing.arrays import slabs
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Edges
 from eorml.protocols import Bins
-from eorml.summaries.base import Statistic, ratio
+from eorml.summaries import blocks
+from eorml.summaries.base import Statistic, at_most, ratio
 from eorml.summaries.binning import bin_of, empty_bins
+from eorml.summaries.blocks import Triple
 
-Triple = tuple[int, int, int]
+MOST_TRIPLES = 20_000
 
 SHAPES = {
     "equilateral": lambda a, b, c: a == c,
@@ -42,101 +43,78 @@ class Bispectrum(Statistic):
     """
 
     kind: ClassVar[str] = "bispectrum"
-    k_edges: Edges
-    """In 1/Mpc."""
+    k_edges: Annotated[Edges, at_most(129)]
+    """In 1/Mpc; at most 128 bins."""
     triangles: Literal["equilateral", "isosceles", "squeezed", "all"] = "equilateral"
     """Or "isosceles", "all", or "squeezed": k₁ in the first bin, k₂ and k₃ in one later bin."""
     normalised: bool = False
     """Gives the dimensionless B √(k₁k₂k₃ / P₁P₂P₃) of Watkinson et al. 2019."""
 
+    def _copies(self) -> int:
+        return 1 + len(self.k_edges) // 2
+
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         shells, triples, bins = _plan(geometry, self.k_edges, self.triangles, fields[0].device)
-        counts, volume = bins["triangles"].to(fields[0].device), geometry.volume_mpc3
-        values = []
-        for brightness in fields[0]:
-            spectrum = torch.fft.rfftn(brightness, norm="forward")
-            modes = [shell.crop(spectrum) for shell in shells]
-            value = _triangle_sums(modes, triples) * volume**2 / counts
-            if self.normalised:
-                power = torch.stack(
-                    [s.mean_square(m) / s.k for s, m in zip(shells, modes, strict=True)]
-                )
-                value = ratio(value, (volume * power)[torch.tensor(triples)].prod(-1).sqrt())
-            values.append(value)
-        return torch.stack(values), bins
+        spectrum = blocks.analyse(fields[0], blocks.reach_of(shells[-1].mask)) / geometry.voxels
+        counts, volume = bins["triangles"].to(spectrum.device), geometry.volume_mpc3
+        values = _triangle_sums(spectrum, shells, triples) * volume**2 / counts
+        if self.normalised:
+            power = torch.stack([volume * one.mean_square(spectrum) / one.k for one in shells], 1)
+            values = ratio(values, power[:, torch.tensor(triples)].prod(-1).sqrt())
+        return values, bins
 
 
 @dataclass(frozen=True)
 class _Shell:
-    """The modes of one bin, within the smallest block of `rfftn` that holds them."""
+    """The modes of one bin, within the smallest block that holds them."""
 
     mask: Tensor
     count: float
     k: float
 
     def crop(self, spectrum: Tensor) -> Tensor:
-        return _crop(spectrum, _reach(self.mask)) * self.mask
+        return blocks.crop(spectrum, blocks.reach_of(self.mask))
 
-    def mean_square(self, modes: Tensor) -> Tensor:
-        return _total(torch.view_as_real(modes).square()) / self.count
-
-
-def _reach(block: Tensor) -> Triple:
-    """The highest mode number along each axis of a block."""
-    return block.shape[0] // 2, block.shape[1] // 2, block.shape[2] - 1
-
-
-def _crop(spectrum: Tensor, reach: Triple) -> Tensor:
-    block = spectrum[..., : reach[2] + 1]
-    for axis in (0, 1):
-        size, n = block.shape[axis], reach[axis]
-        block = torch.cat([block.narrow(axis, 0, n + 1), block.narrow(axis, size - n, n)], axis)
-    return block
-
-
-def _spread(block: Tensor, axis: int, size: int) -> Tensor:
-    """Transform one axis of a block to `size` points in space."""
-    block, n = block.movedim(axis, -1), block.shape[axis] // 2
-    padded = zeros((*block.shape[:-1], size), block.device, block.dtype)
-    padded[..., : n + 1], padded[..., size - n :] = block[..., : n + 1], block[..., n + 1 :]
-    return torch.fft.ifft(padded, norm="forward").movedim(-1, axis)
+    def mean_square(self, spectrum: Tensor) -> Tensor:
+        modes = self.crop(spectrum)
+        return _total((modes.real.square() + modes.imag.square()) * self.mask) / self.count
 
 
 def _total(block: Tensor) -> Tensor:
     """The sum over a block's modes and their mirror images."""
-    return 2 * block.sum().double() - block[:, :, 0].sum().double()
+    return 2 * block.flatten(-3).sum(-1).double() - block[..., 0].flatten(-2).sum(-1).double()
 
 
 @lru_cache(maxsize=16)
 def _plan(
     geometry: Geometry, edges: tuple[float, ...], shape: str, device: torch.device
 ) -> tuple[list[_Shell], list[Triple], Bins]:
-    def reach(k_max: float) -> Triple:
-        x, y, z = (
-            min(int(k_max * size * geometry.cell_mpc / (2 * math.pi)), (size - 1) // 2)
-            for size in geometry.shape
+    triples = [
+        (a, b, c)
+        for a, b, c in combinations_with_replacement(range(len(edges) - 1), 3)
+        if SHAPES[shape](a, b, c) and edges[c] < edges[a + 1] + edges[b + 1]
+    ]
+    if len(triples) > MOST_TRIPLES:
+        raise InputError(
+            f"these k_edges make {len(triples):,} kinds of triangle, and the limit is "
+            f"{MOST_TRIPLES:,}; use fewer bins, or triangles = 'isosceles'"
         )
-        return x, y, z
-
-    k = _crop(fourier.magnitude(geometry), reach(edges[-1]))
-    shell_of = bin_of(k, edges).where(_crop(geometry.kept_modes(), reach(edges[-1])), -1)
+    widest = blocks.reach_below(geometry, edges[-1])
+    k = blocks.crop(fourier.magnitude(geometry), widest)
+    shell_of = bin_of(k, edges).where(blocks.crop(geometry.kept_modes(), widest), -1)
     shells = []
     for index, high in enumerate(edges[1:]):
-        mask = (_crop(shell_of, reach(high)) == index).float()
+        reach = blocks.reach_below(geometry, high)
+        mask = (blocks.crop(shell_of, reach) == index).float()
         count = _total(mask.double())
-        mean_k = _total(_crop(k, reach(high)) * mask) / count
+        mean_k = _total(blocks.crop(k, reach) * mask) / count
         shells.append(_Shell(mask.to(device), float(count), float(mean_k)))
     if not (filled := torch.tensor([shell.count > 0 for shell in shells])).all():
         raise empty_bins(geometry, edges, filled)
 
-    triples = [
-        (a, b, c)
-        for a, b, c in combinations_with_replacement(range(len(shells)), 3)
-        if SHAPES[shape](a, b, c) and edges[c] < edges[a + 1] + edges[b + 1]
-    ]
     # Counted in double precision, so that no triangles can be told from a few.
-    ones = [shell.mask.to(torch.complex128) for shell in shells]
-    counts = _triangle_sums(ones, triples).round().long().cpu() if triples else torch.zeros(0)
+    ones = torch.ones(1, *k.shape, dtype=torch.complex128, device=device)
+    counts = _triangle_sums(ones, shells, triples)[0].round().cpu() if triples else torch.zeros(0)
     if not (triples := [t for t, count in zip(triples, counts, strict=True) if count > 0]):
         raise InputError(
             f"no {shape} triangle closes in these k_edges (a wedge allows only flattened ones); "
@@ -144,36 +122,33 @@ def _plan(
         )
     sides = torch.tensor([shell.k for shell in shells], dtype=torch.float64)[torch.tensor(triples)]
     bins = dict(zip(("k1", "k2", "k3"), sides.unbind(-1), strict=True))
-    return shells, triples, bins | {"triangles": counts[counts > 0]}
+    return shells, triples, bins | {"triangles": counts[counts > 0].long()}
 
 
-def _triangle_sums(modes: list[Tensor], triples: list[Triple]) -> Tensor:
-    """Σ δ(k₁) δ(k₂) δ(k₃) over the closed triangles of each triple of shells."""
+def _triangle_sums(spectrum: Tensor, shells: list[_Shell], triples: list[Triple]) -> Tensor:
+    """(batch, triples) Σ δ(k₁) δ(k₂) δ(k₃) over the closed triangles of each triple of shells."""
     # Triples that share few shells each get their own, smaller grid; others share one.
-    separate = len(triples) <= len(modes)
+    separate = len(triples) <= len(shells)
     groups = [[triple] for triple in triples] if separate else [triples]
-    return torch.cat([_sums_on_one_grid(modes, group) for group in groups])
+    return torch.cat([_sums_on_one_grid(spectrum, shells, group) for group in groups], 1)
 
 
-def _sums_on_one_grid(modes: list[Tensor], triples: list[Triple]) -> Tensor:
-    used = sorted({shell for triple in triples for shell in triple})
-    reaches = torch.tensor([_reach(block) for block in modes])[torch.tensor(triples)]
+def _sums_on_one_grid(spectrum: Tensor, shells: list[_Shell], triples: list[Triple]) -> Tensor:
+    used = {index: shells[index] for triple in triples for index in triple}
+    reaches = torch.tensor([blocks.reach_of(shell.mask) for shell in shells])[torch.tensor(triples)]
     needed = torch.maximum(reaches.sum(1), 2 * reaches.amax(1)).amax(0) + 1
     x, y, z = (2 * next_fast_len((size + 1) // 2, real=True) for size in needed.tolist())
     # Only x is transformed whole. The rest goes a slab at a time, which bounds the memory.
-    planes = [_spread(modes[shell], 0, x) for shell in used]
-    local = [(used.index(a), used.index(b), used.index(c)) for a, b, c in triples]
-    by_first = [(a, list(rest)) for a, rest in groupby(local, lambda triple: triple[0])]
+    planes = {i: blocks.spread_x(shell.crop(spectrum), x, shell.mask) for i, shell in used.items()}
     totals = []
-    for slab in slabs(x, y * z, planes[0].device):
-        fields = [
-            torch.fft.irfft(_spread(plane[slab], 1, y), z, norm="forward").flatten()
-            for plane in planes
-        ]
+    for slab in slabs(x, y * z, spectrum.device):
+        fields = {
+            index: blocks.spread_planes(plane[:, slab], y, z).flatten(1)
+            for index, plane in planes.items()
+        }
         sums = []
-        for a, rest in by_first:
-            for b, thirds in groupby(rest, lambda triple: triple[1]):
-                pair = fields[a] * fields[b]
-                sums += [pair @ fields[c] for _, _, c in thirds]
-        totals.append(torch.stack(sums).double())
-    return torch.stack(totals).sum(0) / (x * y * z)
+        for (a, b), thirds in groupby(triples, lambda triple: triple[:2]):
+            pair = fields[a] * fields[b]
+            sums += [torch.linalg.vecdot(pair, fields[c]) for _, _, c in thirds]
+        totals.append(torch.stack(sums, 1).double())
+    return torch.stack(totals, 2).sum(2) / (x * y * z)

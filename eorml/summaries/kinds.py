@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from eorml.plumbing.identity import describe, differences
+from eorml.protocols import Summary
 from eorml.summaries.base import Statistic
 from eorml.summaries.bispectrum import Bispectrum
+from eorml.summaries.bubbles import BubbleSizes
 from eorml.summaries.combined import Concatenate
 from eorml.summaries.maps import Maps
-from eorml.summaries.morphology import BubbleSizes, MinkowskiFunctionals, Moments
+from eorml.summaries.morphology import MinkowskiFunctionals, Moments
 from eorml.summaries.power import CrossPower, PowerSpectrum1D, PowerSpectrum2D
 from eorml.summaries.wavelets import WaveletScattering
 
@@ -19,11 +22,29 @@ KINDS: dict[str, type[Statistic]] = {
 }
 
 
-def rebuilt(description: Any) -> Any:
-    """The summary that `identity.describe` gave this for; None if any of it is not ours."""
+def rebuilt(description: Any) -> Summary | None:
+    """The summary that gives the numbers of a stored description; None if we have none."""
     settings = dict(description) if isinstance(description, dict) else {}
-    name = settings.pop("type", None)
+    name, version = settings.pop("type", None), settings.pop("version", 1)
     if name == Concatenate.__name__:
-        parts = [rebuilt(part) for part in settings["summaries"]]
-        return Concatenate(*parts) if all(parts) else None
-    return next((kind(**settings) for kind in KINDS.values() if kind.__name__ == name), None)
+        parts = [part for part in map(rebuilt, settings["summaries"]) if part is not None]
+        return Concatenate(*parts) if len(parts) == len(settings["summaries"]) else None
+    if name == BubbleSizes.__name__ and version == 1:
+        return BubbleSizes(**settings, ionised="dark")
+    known = {(kind.__name__, kind.version): kind for kind in KINDS.values()}
+    return known[name, version](**settings) if (name, version) in known else None
+
+
+def is_described_by(summary: Summary | None, description: Any) -> bool:
+    """Whether a summary is the one that a file describes, even if an older release wrote it."""
+    return not any(differences(_brought_up_to_date(description), describe(summary)))
+
+
+def _brought_up_to_date(description: Any) -> Any:
+    if (summary := rebuilt(description)) is not None:
+        return describe(summary)
+    if isinstance(description, dict):
+        return {key: _brought_up_to_date(value) for key, value in description.items()}
+    if isinstance(description, list):
+        return [_brought_up_to_date(value) for value in description]
+    return description

@@ -26,8 +26,9 @@ class Maps(Statistic):
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         (x, y, z), bins = _plan(geometry, self.shape, fields[0].device, fields[0].dtype)
-        maps = (x @ fields[0].flatten(2)).unflatten(2, geometry.shape[1:])
-        return (y @ maps @ z.T).flatten(1), bins
+        maps = torch.bmm(x.expand(len(fields[0]), -1, -1), fields[0].flatten(2))
+        # The rounding of small matrix products depends on the batch; double precision hides it.
+        return (y @ maps.double().unflatten(2, geometry.shape[1:]) @ z.T).flatten(1), bins
 
 
 @lru_cache(maxsize=16)
@@ -38,8 +39,8 @@ def _plan(
     if any(coarse > fine for fine, coarse in sizes):
         raise InputError(f"shape {shape} is finer than the section's, {geometry.shape}")
     x, y, z = ((torch.arange(n) + 0.5) * geometry.cell_mpc * fine / n for fine, n in sizes)
-    shares = [_shares(fine, coarse).to(device, dtype) for fine, coarse in sizes]
-    return shares, grid_of(x_mpc=x, y_mpc=y, depth_mpc=z)
+    along_x, *others = (_shares(fine, coarse).to(device) for fine, coarse in sizes)
+    return [along_x.to(dtype), *others], grid_of(x_mpc=x, y_mpc=y, depth_mpc=z)
 
 
 def _shares(fine: int, coarse: int) -> Tensor:

@@ -6,41 +6,22 @@ Boxes are periodic. Along a light cone's line of sight nothing wraps round, exce
 from functools import lru_cache
 from typing import Annotated, ClassVar, Literal
 
-import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
-from eorml import fourier
 from eorml.geometry import Geometry
-from eorml.plumbing.errors import InputError
-from eorml.plumbing.record import Edges, NonNegative, Numbers, Sizes
+from eorml.plumbing.record import NonNegative, Numbers, Sizes
 from eorml.protocols import Bins
-from eorml.summaries.base import Statistic, grid_of, ratio
+from eorml.summaries.base import Statistic, at_most, grid_of, ratio
+from eorml.summaries.blocks import smoothed
+from eorml.summaries.bubbles import BubbleSizes  # noqa: F401
 
 
-def smoothed(brightness: Tensor, geometry: Geometry, sigma_mpc: float) -> Tensor:
-    """Convolved with a 3D Gaussian of this standard deviation."""
-    if not sigma_mpc:
-        return brightness
-    modes = torch.fft.rfftn(brightness, dim=fourier.SPACE)
-    kernel = _gaussian(geometry, sigma_mpc, brightness.device, brightness.dtype)
-    return torch.fft.irfftn(modes * kernel, geometry.shape, dim=fourier.SPACE)
-
-
-@lru_cache(maxsize=32)
-def _gaussian(geometry: Geometry, sigma: float, device: torch.device, dtype: torch.dtype) -> Tensor:
-    exponent = -0.5 * (fourier.magnitude(geometry) * sigma) ** 2
-    return exponent.exp().where(exponent > -30, 0).to(device, dtype)
-
-
-def _centred(brightness: Tensor) -> tuple[Tensor, Tensor]:
-    """(batch, voxels) fluctuations and their (batch,) variance."""
-    flat = brightness.flatten(1)
+def _centred(brightness: Tensor) -> Tensor:
+    """(batch, voxels) fluctuations."""
     # Measuring from one voxel first makes a uniform cube's fluctuations exactly zero.
-    flat = flat - flat[:, :1]
-    flat -= flat.mean(1, keepdim=True)
-    return flat, flat.square().mean(1)
+    flat = (brightness - brightness[:, :1, :1, :1]).flatten(1)
+    return flat.sub_(flat.mean(1, keepdim=True))
 
 
 class MinkowskiFunctionals(Statistic):
@@ -52,7 +33,7 @@ class MinkowskiFunctionals(Statistic):
     """
 
     kind: ClassVar[str] = "minkowski"
-    thresholds: Annotated[Numbers, Field(max_length=255)] = (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2)
+    thresholds: Annotated[Numbers, at_most(255)] = (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2)
     """In `unit`."""
     unit: Literal["sigma", "mk"] = "sigma"
     """Either "sigma", standard deviations from the section's mean, or "mk"."""
@@ -62,11 +43,12 @@ class MinkowskiFunctionals(Statistic):
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         brightness = smoothed(fields[0], geometry, self.smoothing_mpc)
         if self.unit == "sigma":
-            flat, variance = _centred(brightness)
-            brightness = ratio(flat, variance.sqrt()[:, None]).view(brightness.shape)
+            flat = _centred(brightness)
+            deviation = flat.square().mean(1, keepdim=True).sqrt()
+            brightness = ratio(flat, deviation).view(brightness.shape)
         thresholds = sorted(self.thresholds)
-        values = [_functionals(one, thresholds, geometry) for one in brightness]
-        return torch.stack(values).flatten(1), grid_of(functional=range(4), threshold=thresholds)
+        values = _functionals(brightness, thresholds, geometry)
+        return values.flatten(1), grid_of(functional=range(4), threshold=thresholds)
 
 
 def _functionals(field: Tensor, thresholds: list[float], geometry: Geometry) -> Tensor:
@@ -76,16 +58,21 @@ def _functionals(field: Tensor, thresholds: list[float], geometry: Geometry) -> 
     for threshold in thresholds:
         level += (field > threshold).view(torch.uint8)
     elements = [(0, level)]
-    for axis in range(3):
+    for axis in (1, 2, 3):
         for shared, levels in list(elements):
-            if axis == 2 and geometry.is_light_cone:
+            if axis == 3 and geometry.is_light_cone:
                 elements.append((shared + 1, torch.maximum(levels[..., 1:], levels[..., :-1])))
             else:
                 elements.append((shared + 1, torch.maximum(levels, levels.roll(1, axis))))
-    density = field.new_zeros(4, len(thresholds), dtype=torch.float64)
+    batch, bins = len(field), len(thresholds) + 1
+    # Each member of the batch counts into its own stretch of one histogram.
+    index_type = torch.uint8 if batch * bins <= 256 else torch.int32
+    offsets = (torch.arange(batch, device=field.device)[:, None] * bins).to(index_type)
+    density = field.new_zeros(4, batch, len(thresholds), dtype=torch.float64)
     for shared, levels in elements:
-        below = levels.flatten().bincount(minlength=len(thresholds) + 1).cumsum(0)[:-1]
-        density[shared] += 1 - below.double() / levels.numel()
+        counts = (levels.flatten(1) + offsets).flatten().bincount(minlength=batch * bins)
+        below = counts.view(batch, bins).cumsum(1)[:, :-1]
+        density[shared] += 1 - below.double() / levels[0].numel()
     cubes, faces, edges, corners = density
     cell = geometry.cell_mpc
     return torch.stack(
@@ -94,53 +81,9 @@ def _functionals(field: Tensor, thresholds: list[float], geometry: Geometry) -> 
             2 * (faces - 3 * cubes) / (9 * cell),
             2 * (edges - 2 * faces + 3 * cubes) / (9 * cell**2),
             (corners - edges + faces - cubes) / cell**3,
-        ]
+        ],
+        1,
     )
-
-
-class BubbleSizes(Statistic):
-    """dP/d ln R of the distance R from a point in a dark region to its edge.
-
-    This is the mean-free-path measure of Mesinger & Furlanetto 2007, from every point rather than
-    a random few, with rays along the grid's axes (across the sky only, in a light cone). Rays
-    that never leave count in the total but in no bin. Bins: `radius_mpc`, the geometric centre.
-    """
-
-    kind: ClassVar[str] = "bubble-sizes"
-    edges_mpc: Edges
-    """Bins of the distance to the edge."""
-    threshold_mk: float = 0.0
-    """Dark is at or below this: ionised in a clean sky, below the mean in an observed one."""
-    smoothing_mpc: NonNegative = 0.0
-    """The standard deviation of a 3D Gaussian that is applied first."""
-
-    def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
-        edges, axes = np.array(self.edges_mpc), (1, 2) if geometry.is_light_cone else (1, 2, 3)
-        side = min(geometry.shape[axis - 1] for axis in axes) * geometry.cell_mpc
-        if edges[0] <= 0 or edges[-1] > side:
-            raise InputError(f"edges_mpc must lie above 0 and within the box, {side:g} Mpc")
-        dark = smoothed(fields[0], geometry, self.smoothing_mpc) <= self.threshold_mk
-        # A ray outlasts n cells if the next n voxels are dark; between whole n, that is linear.
-        whole, part = np.divmod(edges / geometry.cell_mpc, 1)
-        steps = sorted({0, *whole.astype(int).tolist(), *(whole + 1).astype(int).tolist()})
-        outlasting = torch.stack([_runs(dark, axis, steps) for axis in axes]).sum(0).double()
-        at = torch.tensor([steps.index(step) for step in whole], device=dark.device)
-        beyond = outlasting[:, at].lerp(outlasting[:, at + 1], outlasting.new_tensor(part))
-        density = -beyond.diff() / outlasting.new_tensor(np.diff(np.log(edges)))
-        return ratio(density, outlasting[:, :1]), grid_of(
-            radius_mpc=np.sqrt(edges[1:] * edges[:-1])
-        )
-
-
-def _runs(dark: Tensor, axis: int, steps: list[int]) -> Tensor:
-    """(batch, steps): how many dark voxels are followed by at least so many more."""
-    counts, run, length = [], dark.view(torch.uint8), 1
-    for step in steps:
-        while length <= step:
-            stride = min(length, step + 1 - length)
-            run, length = run & run.roll(stride, axis), length + stride
-        counts.append(torch.stack([one.count_nonzero() for one in run]))
-    return torch.stack(counts, -1)
 
 
 class Moments(Statistic):
@@ -150,18 +93,26 @@ class Moments(Statistic):
     """
 
     kind: ClassVar[str] = "moments"
-    smoothing_mpc: Sizes = (0.0,)
+    smoothing_mpc: Annotated[Sizes, at_most(100)] = (0.0,)
     """Standard deviations of 3D Gaussians, each of which gives its own moments."""
 
+    def _copies(self) -> int:
+        return 2
+
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
-        values = []
+        sums = []
         for sigma in self.smoothing_mpc:
-            flat, variance = _centred(smoothed(fields[0], geometry, sigma))
-            square, variance = flat.square(), variance.double()
-            third, fourth = (flat.mul_(square).mean(1), square.square_().mean(1))
-            values += [
-                variance,
-                ratio(third, variance**1.5),
-                ratio(fourth - 3 * variance**2, variance**2),
-            ]
-        return torch.stack(values, -1), grid_of(smoothing_mpc=self.smoothing_mpc, order=(2, 3, 4))
+            flat = _centred(smoothed(fields[0], geometry, sigma))
+            square = flat.square()
+            sums += [square.sum(1), flat.mul_(square).sum(1), square.square_().sum(1)]
+        means = torch.stack(sums, 1).double().view(len(flat), -1, 3) / geometry.voxels
+        variance, third, fourth = means.unbind(2)
+        squared = variance.square()
+        skewness = ratio(third, variance * variance.sqrt())
+        values = torch.stack([variance, skewness, ratio(fourth - 3 * squared, squared)], 2)
+        return values.flatten(1), _moment_bins(self.smoothing_mpc)
+
+
+@lru_cache(maxsize=16)
+def _moment_bins(smoothing_mpc: tuple[float, ...]) -> Bins:
+    return grid_of(smoothing_mpc=smoothing_mpc, order=(2, 3, 4))

@@ -11,9 +11,9 @@ from eorml import fourier
 from eorml.cube import Cube
 from eorml.geometry import Geometry
 from eorml.plumbing.errors import InputError
-from eorml.plumbing.record import Edges
 from eorml.protocols import Bins, Measurement
-from eorml.summaries.base import Statistic, ratio
+from eorml.summaries import blocks
+from eorml.summaries.base import BinEdges, Statistic, ratio
 from eorml.summaries.binning import binning
 
 TAPERS = {"hann": torch.hann_window, "blackman": torch.blackman_window}
@@ -23,19 +23,20 @@ class _Spectrum(Statistic):
     taper: Literal["hann", "blackman"] | None = None
     """Either "hann" or "blackman", along the line of sight. It keeps the power of white noise."""
 
-    def _modes(self, brightness: Tensor) -> Tensor:
+    def _modes(self, brightness: Tensor, reach: blocks.Triple) -> Tensor:
         if self.taper:
             window = TAPERS[self.taper](
                 brightness.shape[-1], dtype=brightness.dtype, device=brightness.device
             )
             mean = brightness.mean(fourier.SPACE, keepdim=True)
             brightness = (brightness - mean) * (window / window.square().mean().sqrt())
-        return torch.fft.rfftn(brightness, dim=fourier.SPACE)
+        return blocks.analyse(brightness, reach)
 
     def _power(
         self, geometry: Geometry, brightness: Tensor, *edges: tuple[float, ...]
     ) -> tuple[Tensor, Bins]:
-        plan, modes = binning(geometry, edges, brightness.device), self._modes(brightness)
+        plan = binning(geometry, edges, brightness.device)
+        modes = self._modes(brightness, plan.reach)
         return plan.cross(modes, modes) * (geometry.cell_mpc**3 / geometry.voxels), plan.bins
 
 
@@ -50,7 +51,7 @@ class PowerSpectrum1D(_Spectrum):
     """
 
     kind: ClassVar[str] = "power-1d"
-    k_edges: Edges
+    k_edges: BinEdges
     """In 1/Mpc."""
     dimensionless: bool = True
     """False gives P(k) in mK² Mpc³."""
@@ -69,9 +70,9 @@ class PowerSpectrum2D(_Spectrum):
     """
 
     kind: ClassVar[str] = "power-2d"
-    k_perp_edges: Edges
+    k_perp_edges: BinEdges
     """In 1/Mpc."""
-    k_par_edges: Edges
+    k_par_edges: BinEdges
     """In 1/Mpc."""
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
@@ -86,7 +87,7 @@ class CrossPower(_Spectrum):
     """
 
     kind: ClassVar[str] = "cross-power"
-    k_edges: Edges
+    k_edges: BinEdges
     """In 1/Mpc."""
 
     def __call__(self, cube: Cube, other: Cube | None = None) -> Measurement:
@@ -103,5 +104,5 @@ class CrossPower(_Spectrum):
         if len(fields) == 1:
             fields = (first, (first - first.mean(fourier.SPACE, keepdim=True)).square())
         plan = binning(geometry, (self.k_edges,), first.device)
-        a, b = (self._modes(field) for field in fields)
+        a, b = (self._modes(field, plan.reach) for field in fields)
         return ratio(plan.cross(a, b), (plan.cross(a, a) * plan.cross(b, b)).sqrt()), plan.bins

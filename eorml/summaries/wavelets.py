@@ -1,6 +1,11 @@
-"""Solid harmonic wavelet scattering in three dimensions (Eickenberg et al. 2018)."""
+"""Solid harmonic wavelet scattering in three dimensions (Eickenberg et al. 2018).
+
+A wide wavelet is zero, to rounding, beyond a few k σ, so only the modes within that are
+transformed. Every mean is still taken over the full grid.
+"""
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, ClassVar
 
@@ -10,10 +15,12 @@ from torch import Tensor
 
 from eorml import fourier
 from eorml.geometry import Geometry
+from eorml.plumbing.arrays import slabs, zeros
 from eorml.plumbing.errors import InputError
-from eorml.plumbing.record import Positive, Sizes
+from eorml.plumbing.record import Sizes
 from eorml.protocols import Bins
-from eorml.summaries.base import Statistic
+from eorml.summaries import blocks
+from eorml.summaries.base import Statistic, at_most
 
 
 class WaveletScattering(Statistic):
@@ -25,14 +32,17 @@ class WaveletScattering(Statistic):
     """
 
     kind: ClassVar[str] = "wavelets"
-    scales_mpc: Sizes
-    """The widths σ of the wavelets."""
+    scales_mpc: Annotated[Sizes, at_most(32)]
+    """The widths σ of the wavelets; at most 32."""
     max_degree: Annotated[int, Field(ge=0, le=6)] = 2
     """The highest l."""
-    power: Positive = 1.0
-    """The exponent q."""
+    power: Annotated[float, Field(gt=0, le=8)] = 1.0
+    """The exponent q; at most 8."""
     second_order: bool = True
     """False leaves out the pairs of scales."""
+
+    def _copies(self) -> int:
+        return 4
 
     def _measure(self, geometry: Geometry, *fields: Tensor) -> tuple[Tensor, Bins]:
         brightness, scales = fields[0], sorted(set(self.scales_mpc))
@@ -42,79 +52,100 @@ class WaveletScattering(Statistic):
                 f"scales_mpc must lie between half a cell and half the section, "
                 f"{geometry.cell_mpc / 2:g} to {side / 2:g} Mpc"
             )
-        grid = (geometry.shape, geometry.cell_mpc, brightness.device, brightness.dtype)
-        spectrum = _fluctuations(brightness)
-
-        def modulus(modes: Tensor, sigma: float, degree: int) -> Tensor:
-            smooth = modes * _envelope(sigma, *grid) * (-1j * sigma) ** degree
-            total = torch.zeros_like(brightness)
-            for harmonic in _solid_harmonics(degree, *grid):
-                part = torch.fft.irfftn(smooth * harmonic, geometry.shape, dim=fourier.SPACE)
-                total.addcmul_(part, part)
-            return total.sqrt_()
-
+        grid = (geometry, brightness.device, brightness.dtype)
+        spectrum = _fluctuations(brightness, _wavelet(scales[0], self.max_degree, *grid).reach)
+        first = zeros(brightness.shape, brightness.device, brightness.dtype, fill=False)
         values, paths = [], []
         for degree in range(self.max_degree + 1):
             for index, sigma in enumerate(scales):
-                first = modulus(spectrum, sigma, degree)
-                values.append(first.pow(self.power).mean(fourier.SPACE))
-                paths.append((degree, sigma, 0.0))
-                if self.second_order and (wider := scales[index + 1 :]):
-                    modes = _fluctuations(first)
-                    values += [
-                        modulus(modes, s, degree).pow_(self.power).mean(fourier.SPACE)
-                        for s in wider
-                    ]
-                    paths += [(degree, sigma, second) for second in wider]
-        degrees, firsts, seconds = torch.tensor(paths, dtype=torch.float64).T
-        bins = {"degree": degrees.long(), "scale_mpc": firsts, "second_scale_mpc": seconds}
+                wider = scales[index + 1 :] if self.second_order else []
+                wavelet, *seconds = (_wavelet(scale, degree, *grid) for scale in (sigma, *wider))
+                values.append(wavelet.mean(spectrum, self.power, into=first if wider else None))
+                if wider:
+                    modes = _fluctuations(first, seconds[0].reach)
+                    values += [second.mean(modes, self.power) for second in seconds]
+                paths += [(degree, sigma, second) for second in (0.0, *wider)]
+        degrees, firsts, seconds_mpc = torch.tensor(paths, dtype=torch.float64).T
+        bins = {"degree": degrees.long(), "scale_mpc": firsts, "second_scale_mpc": seconds_mpc}
         return torch.stack(values, -1), bins
 
 
-def _fluctuations(fields: Tensor) -> Tensor:
+def _fluctuations(fields: Tensor, reach: blocks.Triple) -> Tensor:
     """Modes without the mean. With it, the second order of l = 0 would repeat the first."""
-    modes = torch.fft.rfftn(fields, dim=fourier.SPACE)
+    modes = blocks.analyse(fields, reach)
     modes[:, 0, 0, 0] = 0
     return modes
 
 
-def _axes(shape: tuple[int, ...], cell_mpc: float) -> tuple[Tensor, Tensor, Tensor]:
-    x, y, z = (fourier.wavenumbers(n, cell_mpc, half=axis == 2) for axis, n in enumerate(shape))
-    return x[:, None, None], y[:, None], z
+@dataclass(frozen=True)
+class _Wavelet:
+    """The 2l + 1 real harmonics of one σ and l, with x as their polar axis.
+
+    Those of m and −m differ only by a factor in ky and kz, so they share a transform along x.
+    """
+
+    shape: blocks.Triple
+    reach: blocks.Triple
+    polar: list[Tensor]
+    """A factor for each m ≥ 0."""
+    around: list[list[Tensor]]
+    """One (ky, kz) factor for m = 0, and two for each other m."""
+
+    def mean(self, modes: Tensor, power: float, into: Tensor | None = None) -> Tensor:
+        """(batch,) the mean of U to this power. U itself is written `into` a tensor, if given."""
+        (x, y, z), block = self.shape, blocks.crop(modes, self.reach)
+        planes = [blocks.spread_x(block, x, factor) for factor in self.polar]
+        sums = []
+        for slab in slabs(x, y * z, modes.device):
+            parts = (
+                blocks.spread_planes(plane[:, slab] * factor, y, z)
+                for plane, factors in zip(planes, self.around, strict=True)
+                for factor in factors
+            )
+            modulus = next(parts).square_()
+            for part in parts:
+                modulus.addcmul_(part, part)
+            modulus.sqrt_()
+            if into is not None:
+                into[:, slab] = modulus
+            sums.append((modulus if power == 1 else modulus**power).flatten(1).sum(1))
+        return torch.stack(sums, 1).double().sum(1) / (x * y * z)
 
 
-@lru_cache(maxsize=16)
-def _envelope(
-    sigma: float, shape: tuple[int, ...], cell_mpc: float, device: torch.device, dtype: torch.dtype
-) -> Tensor:
-    """exp(−k²σ²/2), without the Nyquist modes, which have no direction."""
-    x, y, z = (
-        (-0.5 * (k * sigma) ** 2).exp() * (k.abs() * cell_mpc < math.pi * (1 - 1e-9))
-        for k in _axes(shape, cell_mpc)
-    )
-    envelope = x * y * z
-    return envelope.where(envelope > 1e-14, 0).to(device, dtype)
-
-
-@lru_cache(maxsize=16)
-def _solid_harmonics(
-    degree: int, shape: tuple[int, ...], cell_mpc: float, device: torch.device, dtype: torch.dtype
-) -> list[Tensor]:
-    """The 2l + 1 real polynomials k^l C_lm(k̂). Being real, they need only real transforms."""
-    x, y, z = (k.to(device, dtype) for k in _axes(shape, cell_mpc))
-    squared, harmonics = x**2 + y**2 + z**2, []
+@lru_cache(maxsize=64)
+def _wavelet(
+    sigma: float, degree: int, geometry: Geometry, device: torch.device, dtype: torch.dtype
+) -> _Wavelet:
+    # The k σ at which (k σ)^l exp(−k²σ²/2) has fallen to ten rounding errors.
+    edge = math.sqrt(-2 * math.log(10 * torch.finfo(dtype).eps) + degree * math.log(50))
+    reach, axes = [], []
+    for size, needed in zip(
+        geometry.shape, blocks.reach_below(geometry, edge / sigma), strict=True
+    ):
+        reach.append(blocks.worth_cropping(needed, size // 2))
+        numbers = fourier.mode_numbers(min(2 * reach[-1] + 1, size)).double()
+        k_sigma = numbers * (2 * math.pi * sigma / (size * geometry.cell_mpc))
+        # This also leaves out the Nyquist modes, which have no direction.
+        axes.append(torch.stack([k_sigma, (-0.5 * k_sigma**2).exp() * (numbers.abs() <= needed)]))
+    (x, along_x), (y, along_y) = axes[0][..., None, None], axes[1][..., None]
+    z, along_z = axes[2][:, : reach[2] + 1]
+    across = y**2 + z**2
+    envelope = along_y * along_z * (across < edge**2) * (-1j) ** degree / geometry.voxels
+    polar, around = [], []
     for m in range(degree + 1):
-        # k^(l − m) times the m-th derivative of the Legendre polynomial at k_z / k.
-        polar = sum(
+        # k^(l − m) times the m-th derivative of the Legendre polynomial at kx / k.
+        legendre = sum(
             (-1) ** j
             * math.comb(degree, j)
             * math.comb(2 * degree - 2 * j, degree)
             * math.perm(degree - 2 * j, m)
-            * squared**j
-            * z ** (degree - 2 * j - m)
+            * x ** (degree - 2 * j - m)
+            * ((x**2 + across) ** j if j else 1)
             for j in range((degree - m) // 2 + 1)
         )
         norm = math.sqrt((2 if m else 1) / math.perm(degree + m, 2 * m)) / 2**degree
-        around = math.prod([x + 1j * y] * m, start=torch.ones_like(x + 1j * y)) * norm
-        harmonics += [polar * around.real, polar * around.imag][: 2 if m else 1]
-    return harmonics
+        polar.append((norm * along_x * legendre).to(device, dtype))
+        turn = math.prod([y + 1j * z] * m, start=torch.ones_like(envelope))
+        parts = (turn.real, turn.imag) if m else (turn.real,)
+        around.append([(envelope * part).to(device, dtype.to_complex()) for part in parts])
+    return _Wavelet(geometry.shape, (reach[0], reach[1], reach[2]), polar, around)

@@ -3,10 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import white
+from torch.overrides import TorchFunctionMode
 
 import eorml as eo
 from eorml.pipeline.recipe import SUMMARIES
+from eorml.plumbing.identity import describe
+from eorml.summaries.kinds import is_described_by, rebuilt
 
 EDGES = [0.2, 0.6, 1.0]
 ALL = [
@@ -21,6 +26,8 @@ ALL = [
     eo.Maps(shape=(3, 2, 4)),
 ]
 each = pytest.mark.parametrize("summary", ALL, ids=lambda summary: summary.kind)
+# With other sides, members are aligned differently in memory, which can change the last digit.
+SIDE = st.sampled_from([12, 16, 20])
 
 
 def test_these_are_all_that_a_recipe_can_name():
@@ -36,6 +43,83 @@ def test_a_batch_of_cones_is_each_section_of_each_member(summary):
     torch.testing.assert_close(whole.values[1, 2], torch.cat([part.values for part in parts]))
     assert {len(column) for column in whole.bins.values()} == {whole.values.shape[-1]}
     assert whole.redshift.unique().tolist() == cones.redshifts[[7, 22]].tolist()
+
+
+@each
+@given(st.tuples(SIDE, SIDE, st.integers(10, 20)), st.integers(2, 5), st.booleans())
+def test_a_member_does_not_depend_on_its_batch(summary, shape, batch, cone):
+    cubes = white((batch, *shape), cone=cone)
+    assert torch.equal(summary(cubes).values[-1], summary(cubes[batch - 1]).values)
+
+
+class Calls(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, values=(), named=None):
+        self.count += 1
+        return function(*values, **(named or {}))
+
+
+@each
+def test_calls_on_a_gpu_do_not_grow_with_the_batch(gpu, summary):
+    def calls(batch):
+        cubes = eo.Wedge(angle_deg=10)(white((batch, 12, 12, 24), cone=True)).to("cuda")
+        with Calls() as counted:
+            summary.replace(chunks=2)(cubes)
+        return counted.count
+
+    calls(1)  # Plans are made once.
+    assert calls(40) == calls(30)
+
+
+@each
+def test_cosmic_dawn_in_absorption(summary):
+    values = white((12, 12, 1750)).brightness_mk
+    cone = eo.Cube((-150 + 100 * values).clamp(max=0), 2.0, eo.slice_redshifts(5.0, 1750, 2.0))
+    measurement = summary.replace(redshift_edges=[5, 8, 14, 26])(cone)
+    assert measurement.values.isfinite().all() and measurement.values.count_nonzero() > 2
+
+
+MANY = np.linspace(0.01, 1.5, 10_001)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (eo.PowerSpectrum2D, {"k_perp_edges": MANY, "k_par_edges": MANY}),
+        (eo.PowerSpectrum1D, {"k_edges": MANY}),
+        (eo.PowerSpectrum1D, {"k_edges": MANY[::10]}),
+        (eo.CrossPower, {"k_edges": MANY}),
+        (eo.Bispectrum, {"k_edges": MANY}),
+        (eo.Bispectrum, {"k_edges": MANY[::100], "triangles": "all"}),
+        (eo.MinkowskiFunctionals, {"thresholds": MANY}),
+        (eo.BubbleSizes, {"edges_mpc": MANY}),
+        (eo.Moments, {"smoothing_mpc": MANY}),
+        (eo.Moments, {"chunks": 10**12}),
+        (eo.WaveletScattering, {"scales_mpc": 2 + MANY}),
+        (eo.WaveletScattering, {"scales_mpc": [2], "power": 1e3}),
+        (eo.Maps, {"shape": (10**4,) * 3}),
+    ],
+)
+def test_absurd_sizes_get_a_short_refusal(kind, settings):
+    with pytest.raises(eo.InputError) as refusal:
+        kind(**settings)(white((10, 10, 10), cone=True))
+    assert len(str(refusal.value)) < 300
+
+
+@each
+def test_it_is_rebuilt_from_its_description_unless_its_numbers_have_changed(summary):
+    assert rebuilt(describe(summary)) == summary and is_described_by(summary, describe(summary))
+    assert rebuilt(describe(summary) | {"version": 99}) is None
+    assert not is_described_by(summary.replace(chunks=2), describe(summary))
+
+
+def test_the_first_bubble_sizes_are_rebuilt_with_their_old_numbers():
+    stored = {"type": "BubbleSizes", "edges_mpc": [1.0, 3.0], "threshold_mk": 0.0}
+    joined = rebuilt({"type": "Concatenate", "summaries": [stored]})
+    assert joined.summaries == (eo.BubbleSizes(edges_mpc=[1, 3], ionised="dark"),)
+    assert is_described_by(joined, {"type": "Concatenate", "summaries": [stored]})
+    assert not is_described_by(eo.BubbleSizes(edges_mpc=[1, 3]), stored)
 
 
 @each

@@ -76,6 +76,59 @@ def test_free_paths_in_a_sphere(cone):
     np.testing.assert_allclose(eo.BubbleSizes(edges_mpc=edges)(cube).values, expected, atol=0.005)
 
 
+def bubbly(seed=0):
+    """A neutral fraction and a density, with a third of the volume in bubbles."""
+    fields = white((2, 48, 48, 48), seed=seed).brightness_mk.numpy()
+    sources, density = (
+        ndimage.gaussian_filter(field, width, mode="wrap")
+        for field, width in zip(fields, (3, 1), strict=True)
+    )
+    return sources < np.quantile(sources, 2 / 3), np.exp(0.25 * density / density.std())
+
+
+SIZES = eo.BubbleSizes(edges_mpc=[2, 4, 8, 16, 32, 64])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"threshold_mk": 3}, {"smoothing_mpc": 2}, {"threshold_mk": 9, "smoothing_mpc": 2}],
+)
+def test_absorbing_gas_is_not_a_bubble(settings):
+    (neutral, density), sizes = bubbly(), SIZES.replace(**settings)
+    half_heated = np.where(np.indices(neutral.shape)[0] < 24, 1, -1)
+    emitting, absorbing, mixed = (
+        sizes(eo.Cube(25 * sign * neutral * density, 2.0, 12.0)).values
+        for sign in (1, -1, half_heated)
+    )
+    assert (
+        emitting.sum() > 0.5 and torch.equal(absorbing, emitting) and torch.equal(mixed, emitting)
+    )
+    assert not sizes(eo.Cube(-150 * density, 2.0, 17.0)).values.any()
+
+
+@pytest.mark.parametrize("noise_mk", [0, 3])
+@pytest.mark.parametrize("brightness_mk", [25, -100])
+@pytest.mark.parametrize("declared", [False, True])
+def test_bubbles_are_found_on_either_side_of_an_observed_mean(brightness_mk, noise_mk, declared):
+    neutral, density = bubbly()
+    sky = brightness_mk * neutral * density + noise_mk * white(neutral.shape).brightness_mk.numpy()
+    filters = (eo.Telescope("ska-aa4", hours=1000),) if declared else ()
+    observed = eo.Cube(sky - sky.mean(), 2.0, 9.0, filters=filters)
+    sizes = SIZES.replace(threshold_mk=-0.3 * abs(brightness_mk))
+    truth = SIZES(eo.Cube(neutral, 2.0, 9.0)).values
+    np.testing.assert_allclose(sizes(observed).values, truth, atol=0.04)
+    right, wrong = ("dark", "bright")[:: np.sign(brightness_mk)]
+    assert torch.equal(SIZES(observed).values, SIZES.replace(ionised=right)(observed).values)
+    assert (sizes.replace(ionised=wrong)(observed).values - truth).abs().max() > 0.15
+
+
+def test_loud_noise_is_not_taken_for_absorption():
+    noise = 300 * white((50, 16, 16, 16)).brightness_mk
+    observed = eo.Cube(noise, 2.0, 9.0, filters=(eo.Wedge(),))
+    sizes = eo.BubbleSizes(edges_mpc=[2, 4, 8])
+    assert torch.equal(sizes(observed).values, sizes.replace(ionised="dark")(observed).values)
+
+
 def test_moments_match_scipy():
     cube = white((20, 23, 26))
     cube = cube.with_brightness(cube.brightness_mk.exp() + 100)
@@ -87,11 +140,12 @@ def test_moments_match_scipy():
     np.testing.assert_allclose(eo.Moments(smoothing_mpc=[0, 3.0])(cube).values, expected, rtol=2e-3)
 
 
-def test_wavelets_match_complex_harmonics_from_scipy():
+@pytest.mark.parametrize(("shape", "scales"), [((21, 18, 25), [4, 7]), ((52, 75, 9), [4, 5.5])])
+def test_wavelets_match_complex_harmonics_from_scipy(shape, scales):
     from scipy.special import sph_harm_y
 
-    cube = white((21, 18, 25))
-    kx, ky, kz = full_k((21, 18, 25), 2.0)
+    cube = white(shape)
+    kx, ky, kz = full_k(shape, 2.0)
     k = np.sqrt(kx**2 + ky**2 + kz**2)
     angles = np.arctan2(np.hypot(kx, ky), kz), np.arctan2(ky, kx)
 
@@ -107,7 +161,7 @@ def test_wavelets_match_complex_harmonics_from_scipy():
         ]
         return np.linalg.norm(parts, axis=0)
 
-    ours = eo.WaveletScattering(scales_mpc=[4, 7], max_degree=3, power=0.5)(cube)
+    ours = eo.WaveletScattering(scales_mpc=scales, max_degree=3, power=0.5)(cube)
     values = cube.brightness_mk.double().numpy()
     for value, degree, first, second in zip(
         ours.values,
