@@ -1,4 +1,4 @@
-"""Ionising photons per baryon, ζ f_coll, in a region of given size and density.
+"""The halo mass function, in a region of given size and density and in the whole Universe.
 
 Haloes follow Sheth & Tormen (2002) with the fit of Jenkins et al. (2001), and shine as in
 Park et al. (2019). The mass function does not depend on the sources, so it is tabulated once for
@@ -26,6 +26,7 @@ LIGHTEST, HEAVIEST = 2e4, 1e16  # M☉. The turnover leaves nothing below M_turn
 
 DENSITY_STEPS = 256
 MASS_NODES = 96
+UNIVERSAL_LOG_MASS = np.linspace(np.log(LIGHTEST), np.log(HEAVIEST), 1024)
 
 
 @dataclass(frozen=True)
@@ -42,92 +43,93 @@ class Scales:
 
 @lru_cache(maxsize=8)
 def scales(settings: Settings, cell_mpc: float) -> Scales:
+    """The radii of the excursion set."""
     smallest = max(settings.smallest_radius_mpc, SPHERE_OF_A_CELL * cell_mpc)
     count = int(math.log(settings.largest_radius_mpc / smallest, settings.radius_step) + 1)
-    radii = smallest * settings.radius_step ** np.arange(count)
-    inputs = settings.tables.inputs
-    density = CRITICAL_DENSITY * inputs["hlittle"] ** 2 * inputs["OMm"]
-    log_region = np.log(4 / 3 * np.pi * radii**3 * density)
+    return scales_at(settings.tables, smallest * settings.radius_step ** np.arange(count))
+
+
+def scales_at(tables: Tables, radii_mpc: np.ndarray, mass_nodes: int = MASS_NODES) -> Scales:
+    density = CRITICAL_DENSITY * tables.inputs["hlittle"] ** 2 * tables.inputs["OMm"]
+    log_region = np.log(4 / 3 * np.pi * radii_mpc**3 * density)
     # With ln M = ln M_R − t², nodes crowd near M_R, where a dense region's haloes all lie.
-    nodes, weights = np.polynomial.legendre.leggauss(MASS_NODES)
+    nodes, weights = np.polynomial.legendre.leggauss(mass_nodes)
     reach = np.sqrt(log_region - np.log(LIGHTEST))[:, None]
     t = reach * (nodes + 1) / 2
-    return Scales(radii, log_region, log_region[:, None] - t**2, t * reach * weights)
+    return Scales(radii_mpc, log_region, log_region[:, None] - t**2, t * reach * weights)
+
+
+def densities(sigma: np.ndarray, ceiling: np.ndarray | float, steps: int) -> np.ndarray:
+    """(radii, steps + 1): equal steps in δ_R, out to ten times its linear `sigma`.
+
+    They stop sooner at `ceiling`, which is then half way between two steps.
+    """
+    lowest, highest = np.maximum(-10 * sigma, -1), np.minimum(np.expm1(10 * sigma), ceiling)
+    step = (highest - lowest) / (steps - 1.5)
+    return lowest[:, None] + step[:, None] * np.arange(steps + 1)
 
 
 @dataclass(frozen=True)
 class Haloes:
-    """The mass function at one redshift."""
+    """The conditional mass function at one redshift."""
 
     lowest: np.ndarray
     """(radii,) the δ where each radius's table starts..."""
     span: np.ndarray
-    """... and how far it reaches, in `DENSITY_STEPS` equal steps."""
+    """... and how far it reaches, in equal steps."""
     conditional: Tensor
     """(radii, nodes + 1, steps + 1) mass fractions at each node, then in one halo of mass M_R."""
-    universal: Tensor
-    """The same over the whole Universe, at the nodes `UNIVERSAL_LOG_MASS`."""
-
-
-UNIVERSAL_LOG_MASS = np.linspace(np.log(LIGHTEST), np.log(HEAVIEST), 1024)
 
 
 @lru_cache(maxsize=48)
 def haloes(settings: Settings, cell_mpc: float, redshift: float, device: torch.device) -> Haloes:
-    tables, grid = settings.tables, scales(settings, cell_mpc)
-    growth, region = tables.growth(redshift), tables.variance(grid.log_region_mass)
-    # ζ f_coll jumps where a region collapses whole, so that density is put half way between two
-    # steps. Tables end just past it, or at ten σ.
-    spread = 10 * growth * np.sqrt(region)
-    lowest = np.maximum(-spread, -1)
-    highest = np.minimum(np.expm1(spread), collapse_density(region, growth))
-    step = (highest - lowest) / (DENSITY_STEPS - 1.5)
-    delta = lowest[:, None] + step[:, None] * np.arange(DENSITY_STEPS + 1)
-    fractions = conditional(tables, grid, growth, delta, device)
-    everywhere = torch.from_numpy(universal(tables, redshift)).to(device)
-    return Haloes(lowest, step * DENSITY_STEPS, fractions, everywhere)
+    """At the radii of the excursion set."""
+    tables = settings.tables
+    return haloes_in(tables, scales(settings, cell_mpc), tables.growth(redshift), device)
 
 
-def _barrier(variance: np.ndarray, growth: float, series: np.ndarray | float = 1.0) -> np.ndarray:
-    """The linear δ at z = 0 above which a mass of this variance has collapsed."""
-    height = math.sqrt(ST_A) * DELTA_C / growth
-    return height * (1 + BARRIER_BETA * series * (variance / height**2) ** BARRIER_POWER)
+def haloes_in(
+    tables: Tables,
+    grid: Scales,
+    growth: float | np.ndarray,
+    device: torch.device,
+    steps: int = DENSITY_STEPS,
+) -> Haloes:
+    """At any radii, with one growth factor or one for each."""
+    factor = np.reshape(growth, (-1, 1))
+    region, variance = (
+        tables.variance(grid.log_region_mass[:, None]),
+        tables.variance(grid.log_mass),
+    )
+    excess = variance - region
 
-
-def collapse_density(variance: np.ndarray, growth: float) -> np.ndarray:
-    """The δ, within 1% of the barrier, above which a region counts as one halo."""
-    return 0.99 * growth * _barrier(variance, growth)
-
-
-def conditional(
-    tables: Tables, grid: Scales, growth: float, delta: np.ndarray, device: torch.device
-) -> Tensor:
-    """The mass fractions at each node of `grid`, then in one halo of the region's mass.
-
-    `delta` has shape (radii, densities), and the result (radii, nodes + 1, densities).
-    """
+    def barrier(sigma2: np.ndarray, series: np.ndarray | float = 1.0) -> np.ndarray:
+        height = math.sqrt(ST_A) * DELTA_C / factor
+        return height * (1 + BARRIER_BETA * series * (sigma2 / height**2) ** BARRIER_POWER)
 
     def tensor(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(device, torch.float32)
 
-    region, variance = tables.variance(grid.log_region_mass), tables.variance(grid.log_mass)
-    excess = variance - region[:, None]
+    # A region within 1% of the barrier has collapsed whole, and ζ f_coll jumps there.
+    collapsed = 0.99 * factor * barrier(region)
+    delta = densities((factor * np.sqrt(region))[:, 0], collapsed[:, 0], steps)
     series = sum(binom(BARRIER_POWER, n) * (-excess / variance) ** n for n in range(6))
     weight = -tables.variance(grid.log_mass, 1) * grid.widths / np.sqrt(2 * np.pi * excess**3)
-    linear = tensor(delta / growth)[:, None]
+    linear = tensor(delta / factor)[:, None]
     # The floor keeps subnormal numbers, which are very slow, out of later products.
-    exponent = (tensor(_barrier(variance, growth))[..., None] - linear).square_()
+    exponent = (tensor(barrier(variance))[..., None] - linear).square_()
     fractions = exponent.mul_(tensor(-0.5 / excess)[..., None]).clamp_(min=-45).exp_()
-    fractions *= tensor(_barrier(variance, growth, series))[..., None] - linear
+    fractions *= tensor(barrier(variance, series))[..., None] - linear
     fractions *= tensor(weight)[..., None]
-    single = tensor(delta > collapse_density(region, growth)[:, None])[:, None]
-    return torch.cat([fractions.mul_(1 - single), single], 1)
+    single = tensor(delta > collapsed)[:, None]
+    conditional = torch.cat([fractions.mul_(1 - single), single], 1)
+    return Haloes(delta[:, 0], delta[:, -1] - delta[:, 0], conditional)
 
 
-def universal(tables: Tables, redshift: float) -> np.ndarray:
-    """The fraction of all mass that is in haloes at each node of `UNIVERSAL_LOG_MASS`."""
+def universal(tables: Tables, growth: float | np.ndarray) -> np.ndarray:
+    """(..., nodes): the share of all mass that is in haloes at each `UNIVERSAL_LOG_MASS`."""
     variance = tables.variance(UNIVERSAL_LOG_MASS)
-    nu = np.sqrt(ST_A / variance) * DELTA_C / tables.growth(redshift)
+    nu = np.sqrt(ST_A / variance) * DELTA_C / np.expand_dims(growth, -1)
     multiplicity = (
         ST_NORM * np.sqrt(2 / np.pi) * (1 + nu ** (-2 * ST_P)) * nu * np.exp(-(nu**2) / 2)
     )
@@ -135,34 +137,14 @@ def universal(tables: Tables, redshift: float) -> np.ndarray:
     return multiplicity * slope * (UNIVERSAL_LOG_MASS[1] - UNIVERSAL_LOG_MASS[0])
 
 
-@dataclass(frozen=True)
-class Sources:
-    """Photons escaping for each baryon in a halo, N_γ f_* f_esc exp(−M_turn / M), for a batch."""
+def yields(parameters: Tensor, log_mass: Tensor, floor: float = -math.inf) -> Tensor:
+    """(..., masses): photons escaping for each baryon in a halo, N_γ f_* f_esc exp(−M_turn / M).
 
-    conditional: Tensor
-    """(radii, batch, nodes + 1)"""
-    universal: Tensor
-    """(batch, nodes)"""
-
-    @classmethod
-    def of(cls, parameters: Tensor, grid: Scales, floor: float = -math.inf) -> "Sources":
-        """From (batch, 6) `settings.SOURCES`, with log₁₀ M_turn raised to `floor`."""
-        inside = np.column_stack([grid.log_mass, grid.log_region_mass])
-        log_mass = torch.from_numpy(np.append(inside, UNIVERSAL_LOG_MASS)).to(parameters.device)
-        f_star, a_star, f_esc, a_esc, turnover, photons = parameters.T[..., None]
-        log_yield = -(turnover.clamp(min=floor) * math.log(10) - log_mass).exp()
-        for log10_fraction, slope in ((f_star, a_star), (f_esc, a_esc)):
-            power_law = log10_fraction * math.log(10) + slope * (log_mass - math.log(1e10))
-            log_yield += power_law.clamp(max=0)
-        escaping = photons * log_yield.exp().where(log_yield > -35, 0)
-        conditional = escaping[:, : inside.size].unflatten(1, inside.shape).movedim(1, 0)
-        return cls(conditional.float().contiguous(), escaping[:, inside.size :])
-
-    def __getitem__(self, part: slice) -> "Sources":
-        return Sources(self.conditional[:, part], self.universal[part])
-
-    def log_budget(self, table: Haloes) -> tuple[Tensor, Tensor]:
-        """ln ζ f_coll at each radius and density, (radii, batch, steps + 1), and on average."""
-        regional = torch.bmm(self.conditional, table.conditional)
-        average = (self.universal * table.universal).sum(-1)
-        return regional.clamp_(min=1e-20).log_(), average.clamp(min=1e-30).log().float()
+    `parameters` is (..., 6), in the order of `settings.SOURCES`. log₁₀ M_turn is raised to `floor`.
+    """
+    f_star, a_star, f_esc, a_esc, turnover, photons = parameters[..., None].unbind(-2)
+    log_yield = -(turnover.clamp(min=floor) * math.log(10) - log_mass).exp()
+    for log10_fraction, slope in ((f_star, a_star), (f_esc, a_esc)):
+        power_law = log10_fraction * math.log(10) + slope * (log_mass - math.log(1e10))
+        log_yield += power_law.clamp(max=0)
+    return photons * log_yield.clamp(min=-36).exp().where(log_yield > -35, 0)

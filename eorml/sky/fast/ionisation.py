@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eorml.plumbing.arrays import zeros
 from eorml.sky.fast import fused
-from eorml.sky.fast.collapse import DENSITY_STEPS, Haloes, Scales, Sources
+from eorml.sky.fast.collapse import DENSITY_STEPS, Scales
 from eorml.sky.fast.filtering import sharp_k
 from eorml.sky.fast.fused import HALF, ONE, ZERO
 
@@ -100,19 +100,16 @@ def _count(field: Tensor, ranges: Tensor, radius: int, levels: Tensor, counts: T
     counts[:, radius] = planes.scatter_add_(2, bins, field.new_ones(1).expand_as(bins)).sum(1)
 
 
-def neutral_fraction(smoothed: Smoothed, boxes: Tensor, sources: Sources, table: Haloes) -> Tensor:
-    """(rows, x, y, slices): zero in ionised cells, else 1 − ζ f_coll at the cell's scale.
+def normalised(
+    log_budget: Tensor, log_average: Tensor, histograms: Tensor, boxes: Tensor, least: float = 0.0
+) -> Tensor:
+    """Shift (radii, rows, steps + 1) tables of ln ζ f_coll, in place, to the Universe's mean.
 
-    Each row of `sources` shines in the box that its entry of `boxes` names.
+    Each row takes the box that its entry of `boxes` names. A box's mean counts as at least `least`.
     """
-    log_budget, log_average = sources.log_budget(table)
-    # Rescale each radius so that its mean over the box is the Universe's.
     box_mean = log_budget.new_empty(log_budget.shape[:2])
-    _average(box_mean, log_budget, smoothed.histograms, boxes)
-    log_budget += (log_average - box_mean.log_())[..., None]
-    neutral = log_budget.new_empty(len(boxes), *smoothed.levels.shape[2:])
-    _ionise(neutral.flatten(1), log_budget, smoothed.levels.flatten(2), boxes)
-    return neutral
+    _average(box_mean, log_budget, histograms, boxes)
+    return log_budget.add_((log_average - box_mean.clamp_(min=least).log_())[..., None])
 
 
 @fused.formula
@@ -138,6 +135,13 @@ def _average(means: Tensor, log_budget: Tensor, histograms: Tensor, boxes: Tenso
     """Fill in the (radii, rows) means of ζ f_coll over the box."""
     low, high, shares = log_budget[..., :-1], log_budget[..., 1:], histograms[boxes].movedim(1, 0)
     means.copy_(_in_step(low, high, shares[..., ::2], shares[..., 1::2]).sum(-1))
+
+
+def neutral_fraction(log_budget: Tensor, levels: Tensor, boxes: Tensor) -> Tensor:
+    """(rows, x, y, slices): zero in ionised cells, else 1 − ζ f_coll at the cell's scale."""
+    neutral = log_budget.new_empty(len(boxes), *levels.shape[2:])
+    _ionise(neutral.flatten(1), log_budget.contiguous(), levels.flatten(2), boxes)
+    return neutral
 
 
 @fused.formula

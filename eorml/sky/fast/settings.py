@@ -37,7 +37,7 @@ NUMERICS = {
     "ZPRIME_STEP_FACTOR": 1.02,
     "MAX_DVDR": 0.2,
 }
-NARROWER = {"M_TURN": Range(6, 12)}
+NARROWER = {"M_TURN": Range(6, 12), "ION_Tvir_MIN": Range(3, 7)}
 """Where this engine's tables span less than the `ranges.RANGES` of both engines."""
 
 
@@ -117,7 +117,10 @@ class Inputs:
 
 
 SIMPLE = Inputs(SOURCES, NUMERICS)
-resolved = SIMPLE.resolved
+CONST_ZETA = Inputs(
+    {"HII_EFF_FACTOR": 30.0, "M_TURN": 8.7, "ION_Tvir_MIN": 4.69897},
+    NUMERICS | {"M_MIN_in_Mass": True},
+)
 
 
 @lru_cache(maxsize=64)

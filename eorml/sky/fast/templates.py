@@ -9,16 +9,18 @@ from torch import Tensor
 
 from eorml.cube import Cube
 from eorml.plumbing.errors import InputError
-from eorml.sky.fast import engine
-from eorml.sky.fast.settings import SIMPLE, Inputs, Settings
+from eorml.sky.fast.engine import ExcursionSet
+from eorml.sky.fast.settings import CONST_ZETA, SIMPLE, Inputs, Settings
+from eorml.sky.fast.sources import ConstantEfficiency, PowerLaws
 from eorml.sky.parameters import Physics
 from eorml.sky.request import Request
 
 
 class Integrator(Protocol):
-    """A module that makes skies from settings and source parameters."""
+    """What makes skies from settings and source parameters."""
 
-    VERSION: str
+    @property
+    def VERSION(self) -> str: ...
 
     def simulate(
         self,
@@ -48,7 +50,12 @@ class Template:
     """Decides which parameters a prior may vary."""
 
 
-TEMPLATES = {"simple": Template(SIMPLE, engine, Physics())}
+TEMPLATES = {
+    "simple": Template(SIMPLE, ExcursionSet(PowerLaws), Physics()),
+    "const-zeta": Template(
+        CONST_ZETA, ExcursionSet(ConstantEfficiency), Physics(constant_efficiency=True)
+    ),
+}
 
 
 def template_for(request: Request) -> Template:
