@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from eorml.batches import Batches, SummarySimulator
 from eorml.cube import Cube
 from eorml.plumbing import seeds
-from eorml.prior import by_name
-from eorml.protocols import as_sky, as_step
+from eorml.prior import Prior, by_name
+from eorml.protocols import as_sky, as_step, as_summary
 
 
 class ForwardModel:
@@ -59,6 +60,19 @@ class ForwardModel:
         for position, step in enumerate(self.steps):
             cubes.append(step.apply(cubes[-1], seeds.derive(seed, position, "step")))
         return cubes
+
+    def as_simulator(
+        self, prior: Prior, summary: Callable[[Cube], Any], *, seed: int
+    ) -> SummarySimulator:
+        """A function from θ of shape (rows, parameters) to float32 summaries, as sbi takes.
+
+        Every row of every call has its own initial conditions and noise, and the same calls in the
+        same order repeat the same results. The row of a failed simulation is NaN, which sbi drops.
+        It runs in the calling process, so a simulator that crashes takes that process with it.
+        """
+        self.sky.check(prior)
+        model = ForwardModel(self.sky.for_one_visit(), *self.steps)
+        return SummarySimulator(Batches(model, prior.names, as_summary(summary)), seed)
 
     def __repr__(self) -> str:
         return f"ForwardModel({', '.join(map(repr, (self.sky, *self.steps)))})"

@@ -84,6 +84,10 @@ class Sky(ABC):
     def check(self, prior: Prior) -> None:  # noqa: B027
         """Refuse a prior that this simulator cannot follow."""
 
+    def size(self, role: str) -> int | None:
+        """How many ready-made skies it has for a campaign's role; None if it can make any."""
+        return None
+
     def distinct_seed(self, seed: int, pool: int) -> int:
         """`seed`, or one derived from it, whose sky cannot recur in another of pools 0 to 2."""
         return seed

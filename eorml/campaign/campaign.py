@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,16 +17,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml import cosmology
-from eorml.campaign import store
+from eorml.campaign import columns, store
+from eorml.campaign.columns import Columns
+from eorml.campaign.migration import migrated
 from eorml.campaign.observed import GridAndFilters
 from eorml.cube import Cube
-from eorml.geometry import Geometry
+from eorml.observables import Observable
 from eorml.plumbing import files
 from eorml.plumbing.errors import InputError, StorageError
+from eorml.plumbing.identity import differences
+from eorml.prior import Prior
 
 RUN_FILE = "run.json"
-SKY_COLUMNS = ("brightness_mk", "neutral_fraction", "cell_mpc", "redshifts", "cosmology")
+HISTORY = ("neutral_history", "redshifts")
 IN_MEMORY_BYTES = 2**30
 NOT_A_CONE = "bands of redshift need light cones; leave out the edges"
 
@@ -51,39 +55,38 @@ class Campaign:
         manifest = files.read_json(folder / store.MANIFEST, "campaign")
         self.folder = folder
         self.names: tuple[str, ...] = tuple(manifest["settings"]["names"])
-        """Of the parameters."""
-        self.settings: dict[str, Any] = manifest["settings"]
-        """Everything that the results depend on."""
+        """The names of the parameters."""
         self.size: int = manifest["size"]
         """How many simulations were asked for."""
         listed = store.without_overlaps(store.list_shards(folder))
         self._shards = [shard for shard in listed if shard.start < self.size]
-        self._starts = np.array([shard.start for shard in self._shards])
+        self.settings: dict[str, Any] = migrated(manifest, self._shards)
+        """Everything that the results depend on."""
 
-        columns = self._columns(
-            "parameters", "seed", "noise_seed", "mean_neutral_fraction", "failure"
+        spans = (np.arange(shard.start, min(shard.stop, self.size)) for shard in self._shards)
+        index = np.concatenate([np.arange(0), *spans])
+        stored = self._whole(
+            index, "parameters", "seed", "noise_seed", "mean_neutral_fraction", "failure"
         )
-        index = np.concatenate([np.arange(0), *(np.arange(s.start, s.stop) for s in self._shards)])
-        wanted, failed = index < self.size, columns["failure"] != b""
-        good = wanted & ~failed
-        theta = columns["parameters"].reshape(-1, len(self.names))
+        good = stored["failure"] == b""
+        theta = stored["parameters"].reshape(-1, len(self.names))
         self.indices = torch.from_numpy(index[good])
         """Each simulation's number, counting failures too."""
         self.parameters = torch.from_numpy(theta[good])
         """(simulations, parameters), in the order of `names`."""
-        self.seeds = torch.from_numpy(columns["seed"][good].astype(np.int64))
+        self.seeds = torch.from_numpy(stored["seed"][good].astype(np.int64))
         """Of the initial conditions. Split training from validation by these."""
-        self.noise_seeds = torch.from_numpy(columns["noise_seed"][good].astype(np.int64))
-        self.mean_neutral_fraction = torch.from_numpy(columns["mean_neutral_fraction"][good])
+        self.noise_seeds = torch.from_numpy(stored["noise_seed"][good].astype(np.int64))
+        self.mean_neutral_fraction = torch.from_numpy(stored["mean_neutral_fraction"][good])
         """NaN where the simulator gives no neutral fraction."""
         self.failures = [
             Failure(
                 int(index[row]),
                 dict(zip(self.names, theta[row].tolist(), strict=True)),
-                int(columns["seed"][row]),
-                columns["failure"][row].decode(errors="replace"),
+                int(stored["seed"][row]),
+                stored["failure"][row].decode(errors="replace"),
             )
-            for row in np.flatnonzero(wanted & failed)
+            for row in np.flatnonzero(~good)
         ]
         """Each has an `index`, `parameters`, a `seed` and a `cause`."""
 
@@ -98,15 +101,7 @@ class Campaign:
             folder /= files.read_json(folder / RUN_FILE, "run")["campaigns"]["training"]
         if not (folder / store.MANIFEST).exists():
             raise InputError(f"{folder} holds no campaign; give the folder of a run or a campaign")
-        while True:
-            listing = store.list_shards(folder)
-            try:
-                campaign = cls(folder)
-                break
-            except StorageError:
-                # A live run may have merged files since they were listed.
-                if store.list_shards(folder) == listing:
-                    raise
+        campaign = cls(folder)
         if campaign.missing and not partial:
             raise InputError(
                 f"{folder} lacks {campaign.missing} of its {campaign.size} simulations; run it "
@@ -128,10 +123,11 @@ class Campaign:
         if "summary" not in self.settings:
             raise InputError(f"{self.folder} holds skies; apply a summary to campaign[i]")
         table, filled = np.empty((0, 0), np.float32), 0
-        for count, block in self._read(self.indices.numpy(), ("summary",)):
+        for block in self._read(self.indices.numpy(), lambda name: name == "summary"):
+            count, length = block["summary"].shape
             if not filled:
-                table = _table(len(self), block["summary"].shape[1])
-            if (length := block["summary"].shape[1]) != table.shape[1]:
+                table = _table(len(self), length)
+            if length != table.shape[1]:
                 lengths = sorted([length, table.shape[1]])
                 raise InputError(f"the summary's length varies, {lengths}; it needs one length")
             table[filled : filled + count] = block["summary"]
@@ -139,16 +135,33 @@ class Campaign:
         return torch.from_numpy(table)
 
     @cached_property
+    def prior(self) -> Prior:
+        """The prior that θ was drawn from."""
+        if self.settings["at"] is not None:
+            raise InputError(
+                f"the θ of {self.folder} were chosen, not drawn from a prior; simulate without `at`"
+            )
+        return Prior(**self.settings["prior"])
+
+    @cached_property
     def parts(self) -> list[int]:
         """The length of each summary that a `Concatenate` joined."""
-        ((_, block),) = self._read(self.indices[:1].numpy(), ("parts",))
-        return block["parts"][0].tolist()
+        return self._whole(self.indices[:1].numpy(), "parts")["parts"][0].tolist()
 
     @cached_property
     def observed(self) -> GridAndFilters:
         """The grid and filters of the cubes that were summarised."""
-        grids = np.concatenate([b["grid"] for _, b in self._read(self.indices.numpy(), ("grid",))])
+        grids = self._whole(self.indices.numpy(), "grid")["grid"]
         return GridAndFilters.of(grids, self.settings["steps"].values())
+
+    @cached_property
+    def observables(self) -> dict[str, Observable]:
+        """Those that every simulation has on the same axes, by name, with a row for each."""
+        blocks = list(self._read(self.indices.numpy(), lambda name: columns.OBSERVABLE in name))
+        shared = [name for name in (blocks or [{}])[0] if all(name in one for one in blocks)]
+        return columns.to_observables(
+            {name: np.concatenate([block[name] for block in blocks]) for name in shared}
+        )
 
     def neutral_fractions(self, redshift_edges: Sequence[float] = ()) -> dict[str, Tensor]:
         """Each sky's true mean neutral fraction, by name, to pass to `fit_posterior` as `derived`.
@@ -160,15 +173,15 @@ class Campaign:
         if not len(redshift_edges):
             return {"neutral_fraction": self.mean_neutral_fraction}
         bands, means = list(pairwise(redshift_edges)), []
-        for _, block in self._read(self.indices.numpy(), ("seed", "neutral_history", "redshifts")):
+        for block in self._read(self.indices.numpy(), lambda name: name in HISTORY):
             if "neutral_history" not in block:
                 raise InputError(NOT_A_CONE)
             inside = bands_of(block["redshifts"], redshift_edges)
             means.append((inside * block["neutral_history"].astype(float)).sum(-1) / inside.sum(-1))
-        columns = torch.from_numpy(np.concatenate(means, 1))
+        by_band = torch.from_numpy(np.concatenate(means, 1))
         return {
             f"neutral_fraction_z{low:g}_{high:g}": column
-            for (low, high), column in zip(bands, columns, strict=True)
+            for (low, high), column in zip(bands, by_band, strict=True)
         }
 
     def __len__(self) -> int:
@@ -194,33 +207,49 @@ class Campaign:
     def _skies(self, indices: np.ndarray) -> Iterator[Cube]:
         if "summary" in self.settings:
             raise InputError(f"{self.folder} keeps only summaries; read campaign.summaries")
-        for count, block in self._read(indices, SKY_COLUMNS):
-            for row in range(count):
-                yield stored_sky(block, row)
+        for block in self._read(indices, columns.is_of_sky):
+            for row in range(len(block["seed"])):
+                yield columns.to_sky(block, row)
 
-    def _read(
-        self, indices: np.ndarray, names: tuple[str, ...]
-    ) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """Blocks of the rows with these rising indices, a few megabytes at a time."""
-        owners = self._starts.searchsorted(indices, side="right") - 1
-        for owner in np.unique(owners):
-            shard = self._shards[owner]
-            rows = indices[owners == owner] - shard.start
-            with shard.open() as file:
-                columns = {name: file[name] for name in names if name in file}
-                widest = max(column.nbytes for column in columns.values())
-                step = max(1, store.COPY_BYTES * len(shard) // widest)
-                for start in range(0, len(rows), step):
-                    some = rows[start : start + step]
-                    span, picks = slice(some[0], some[-1] + 1), some - some[0]
-                    yield len(some), {name: data[span][picks] for name, data in columns.items()}
+    def _read(self, indices: np.ndarray, wanted: Callable[[str], bool]) -> Iterator[Columns]:
+        """The wanted columns and `seed`, for these rising indices, a few megabytes at a time."""
+        while len(indices):
+            shard = self._shards[bisect_right(self._shards, indices[0], key=lambda s: s.start) - 1]
+            rows = indices[: indices.searchsorted(shard.stop)] - shard.start
+            try:
+                with shard.open() as file:
+                    found = {name: file[name] for name in file if wanted(name) or name == "seed"}
+                    widest = max(column.nbytes for column in found.values())
+                    step = max(1, store.COPY_BYTES * len(shard) // widest)
+                    for start in range(0, len(rows), step):
+                        some = rows[start : start + step]
+                        span, picks = slice(some[0], some[-1] + 1), some - some[0]
+                        yield {name: column[span][picks] for name, column in found.items()}
+                        indices = indices[len(some) :]
+            except StorageError:
+                if not self._follow_merges(indices[0]):
+                    raise
 
-    def _columns(self, *names: str) -> dict[str, np.ndarray]:
+    def _follow_merges(self, index: int) -> bool:
+        """A live run replaces files by larger ones. Returns whether a new file has this index."""
+        shards = store.without_overlaps(store.list_shards(self.folder))
+        holder = next((shard for shard in shards if shard.start <= index < shard.stop), None)
+        if holder is None or holder in self._shards:
+            return False
+        manifest = files.read_json(self.folder / store.MANIFEST, "campaign")
+        if any(differences(self.settings, manifest["settings"])):
+            raise InputError(f"{self.folder} has been made again since it was opened; reopen it")
+        kept = [one for one in self._shards if not holder.start <= one.start < holder.stop]
+        self._shards = sorted([*kept, holder])
+        return True
+
+    def _whole(self, indices: np.ndarray, *names: str) -> Columns:
+        """Columns that every file has, with text no wider than it needs."""
         pieces: dict[str, list[np.ndarray]] = {name: [] for name in names}
-        for shard in self._shards:
-            with shard.open() as file:
-                for name in names:
-                    pieces[name].append(_compact(file[name]))
+        for block in self._read(indices, lambda name: name in names):
+            for name in names:
+                text = block[name].dtype.kind == "S"
+                pieces[name].append(np.array(block[name].tolist()) if text else block[name])
         return {name: np.concatenate(parts or [np.zeros(0)]) for name, parts in pieces.items()}
 
 
@@ -245,41 +274,3 @@ def _table(rows: int, entries: int) -> np.ndarray:
         return np.empty((rows, entries), np.float32)
     with TemporaryFile() as file:
         return np.memmap(file, np.float32, "w+", shape=(rows, entries))
-
-
-def _compact(column: Any) -> np.ndarray:
-    """A whole column, with text no wider than it needs."""
-    if column.dtype.kind != "S":
-        return column[...]
-    return np.array([text for chunk in column.iter_chunks() for text in column[chunk].tolist()])
-
-
-def sky_row(cube: Cube) -> dict[str, Any]:
-    """The columns that store one clean sky."""
-    if cube.filters:
-        raise InputError("a campaign stores clean skies; give the telescope and wedge as steps")
-    row = {
-        "brightness_mk": cube.brightness_mk.detach().float().cpu().numpy(),
-        "cell_mpc": cube.cell_mpc,
-        "redshifts": cube.redshifts,
-        "cosmology": cosmology.to_json(cube.cosmology),
-    }
-    if cube.neutral_fraction is not None:
-        row["neutral_fraction"] = cube.neutral_fraction.detach().float().cpu().numpy()
-    return row
-
-
-def stored_sky(columns: Any, row: int) -> Cube:
-    """The inverse of `sky_row`."""
-    brightness = torch.from_numpy(columns["brightness_mk"][row])
-    x, y, slices = brightness.shape
-    geometry = Geometry(
-        (x, y, slices),
-        float(columns["cell_mpc"][row]),
-        tuple(columns["redshifts"][row].tolist()),
-        cosmology.from_json(columns["cosmology"][row].decode()),
-    )
-    known = "neutral_fraction" in columns
-    return Cube.on(
-        geometry, brightness, torch.from_numpy(columns["neutral_fraction"][row]) if known else None
-    )

@@ -1,26 +1,29 @@
 """A worker's task: make or read a run of skies, observe them, and store the results."""
 
+import math
 import time
+import traceback
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from eorml.campaign import store
-from eorml.campaign.campaign import SKY_COLUMNS, sky_row, stored_sky
-from eorml.campaign.design import Design
-from eorml.campaign.process import Attempts
-from eorml.cube import Cube, require_cube
+from eorml.batches import Batches, Piece, Supervisor
+from eorml.campaign import columns, store
+from eorml.campaign.columns import Columns
+from eorml.campaign.design import Design, Rows
+from eorml.campaign.process import Seat
+from eorml.cube import Cube
 from eorml.forward import ForwardModel
-from eorml.plumbing.arrays import require_finite
-from eorml.plumbing.errors import InputError
+from eorml.plumbing.errors import EormlError, InputError, SimulationError
+from eorml.plumbing.identity import describe
 from eorml.protocols import as_summary
-from eorml.sky.simulator import Simulator
 
-Row = dict[str, Any]
+BOOKKEEPING = ("parameters", "seed", "noise_seed")
 
 
 @dataclass(frozen=True)
@@ -42,84 +45,115 @@ class Outcome:
 class Job:
     folder: Path
     design: Design
-    model: ForwardModel
-    summary: Callable[[Cube], Any] | None
-    """None stores the clean skies."""
-    settings: Any = None
+    batches: Batches
+    """Without a summary, the clean skies are stored."""
+    settings: dict[str, Any]
     """Everything that the results depend on, for the files to name."""
 
-    def __call__(self, task: Task, attempts: Attempts) -> Outcome:
-        began = time.perf_counter()
-        rows: list[Row] = []
-        for index, row, sky in (self._stored if task.source else self._simulated)(task, attempts):
-            result: Row | str
-            if isinstance(sky, str):
-                result = sky
-            else:
-                result = attempts.make(f"result {index}", partial(self._result, sky, row))
-            blank = {"mean_neutral_fraction": np.nan, "failure": ""}
-            rows.append(row | blank | ({"failure": result} if isinstance(result, str) else result))
-        shard = store.write(self.folder, task.indices.start, rows, self.settings)
-        causes = [row["failure"] for row in rows if row["failure"]]
+    @classmethod
+    def of(
+        cls,
+        folder: Path,
+        model: ForwardModel,
+        design: Design,
+        summary: Callable[[Cube], Any] | None,
+    ) -> "Job":
+        wrapped = None if summary is None else as_summary(summary)
+        settings = sky_settings(model.sky, design)
+        if wrapped:
+            settings |= describe({"steps": dict(enumerate(model.steps)), "summary": wrapped})
+        in_one_call = design.per_seed == 1 or model.sky.batches(design.names)
+        if in_one_call and not design.one_sky and design.turns <= design.per_seed:
+            model = ForwardModel(model.sky.for_one_visit(), *model.steps)
+        return cls(folder.resolve(), design, Batches(model, design.names, wrapped), settings)
+
+    def gpus(self) -> int:
+        """How many of this node's GPUs the job can use; zero if it runs on the CPU."""
+        device = self.batches.model.sky.runs_on()
+        if device.type == "cpu":
+            return 0
+        return torch.cuda.device_count() if device.index is None else 1
+
+    def __call__(self, task: Task, seat: Seat, supervisor: Supervisor | None = None) -> Outcome:
+        began, sky, gpus = time.perf_counter(), self.batches.model.sky, self.gpus()
+        table = store.Table(task.indices)
+        rows = _stored_rows(task) if task.source else self.design.rows(task.indices, sky)
+        table.put(slice(None), dict(zip(BOOKKEEPING, rows, strict=True)))
+        table.put(slice(None), {"mean_neutral_fraction": np.nan, "failure": ""})
+        causes = []
+        with torch.cuda.device(seat.number % gpus) if gpus > 1 else nullcontext():
+            sharers = math.ceil(seat.neighbours / max(gpus, 1))
+            size = self.batches.rows_at_once(rows.parameters[0], self.design.per_seed, sharers)
+            for at, skies in self._pieces(task, rows, size, supervisor):
+                if isinstance(skies, str):
+                    table.put(at, {"failure": skies})
+                    causes += [skies] * (at.stop - at.start)
+                else:
+                    table.put(at, columns.truths(skies) | self._kept(skies, rows, at))
+        shard = store.write(self.folder, table, self.settings)
         return Outcome(shard, causes, time.perf_counter() - began)
 
-    def _result(self, sky: Cube, row: Row) -> Row:
-        if sky.batch_shape:
-            raise InputError(f"the simulator returned a batch, {sky}; return one sky")
-        require_finite(sky.brightness_mk, "brightness_mk")
-        result: Row = {}
-        if sky.neutral_fraction is not None:
-            result["mean_neutral_fraction"] = float(sky.neutral_fraction.mean())
-            if sky.geometry.is_light_cone:
-                history = sky.neutral_fraction.detach().mean((0, 1)).float().cpu().numpy()
-                result |= {"neutral_history": history, "redshifts": sky.redshifts}
-        if self.summary is None:
-            return result | sky_row(sky)
-        self.model.require_unseen(int(row["seed"]))
-        observed = self.model.observe(sky, seed=int(row["noise_seed"]))
-        as_summary(self.summary).require_unseen(int(row["seed"]))
-        measured, grid = as_summary(self.summary)(observed), observed.geometry
-        values = measured.values.detach().float()
-        require_finite(values, "the summary")
-        return result | {
+    def _pieces(
+        self, task: Task, rows: Rows, size: int, supervisor: Supervisor | None
+    ) -> Iterator[Piece]:
+        for start in range(0, len(task.indices), size):
+            batch, indices = slice(start, start + size), task.indices[start : start + size]
+            if task.source:
+                pieces = _stored_skies(task.source, indices, self.batches.model.sky.runs_on())
+            else:
+                theta, sky_seeds = rows.parameters[batch], rows.sky_seeds[batch]
+                pieces = self.batches.simulate(theta, sky_seeds, supervisor)
+            for at, skies in pieces:
+                yield slice(start + at.start, start + at.stop), skies
+
+    def _kept(self, skies: Cube, rows: Rows, at: slice) -> Columns:
+        if self.batches.summary is None:
+            return columns.of_skies(skies)
+        try:
+            values, parts, grid = self.batches.measure(
+                skies, rows.sky_seeds[at], rows.noise_seeds[at]
+            )
+        except Exception as error:
+            raise self._explained(error, rows, at) from None
+        return {
             "summary": values.cpu().numpy(),
-            "parts": [part.values.numel() for part in measured.parts or [measured]],
-            "grid": grid.outline,
+            "parts": columns.repeated(parts, len(values)),
+            "grid": columns.repeated(grid, len(values)),
         }
 
-    def _simulated(self, task: Task, attempts: Attempts) -> Iterator[tuple[int, Row, Cube | str]]:
-        design, sky = self.design, self.model.sky
-        names, group = design.prior.names, design.per_seed
-        batched = isinstance(sky, Simulator) and sky.batches(names)
-        visited_once = design.one_sky is None and design.turns <= group and (batched or group == 1)
-        if isinstance(sky, Simulator) and sky.engine == "torch" and visited_once:
-            sky = sky.replace(cache_gb=0)
+    def _explained(self, error: Exception, rows: Rows, at: slice) -> EormlError:
+        """Dropping the skies on which a step or summary fails would change the prior unseen."""
+        theta = zip(self.design.names, rows.parameters[at.start], strict=True)
+        point = ", ".join(f"{name} = {value:.6g}" for name, value in theta)
+        which = "the sky" if at.stop - at.start == 1 else "the batch that starts with the sky"
+        where = f"while observing {which} at {point}, seed {rows.sky_seeds[at.start]}"
+        if isinstance(error, InputError):
+            return InputError(f"{error} ({where})")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return SimulationError(
+            f"a step or summary raised {type(error).__name__}: {error} ({frame.filename}, line "
+            f"{frame.lineno}) {where}. Mend it and run again; stored skies are kept"
+        )
 
-        def simulate(theta: np.ndarray, seed: int) -> Cube:
-            named = dict(zip(names, theta.T.tolist(), strict=True))
-            return require_cube(sky(named, seed=seed), "the simulator's result")
 
-        parameters = design.parameters(task.indices)
-        for first in task.indices[::group]:
-            thetas, seed = parameters[first - task.indices.start :][:group], design.sky_seed(first)
-            # A seed's batch is always whole, so its rounding cannot depend on how work was shared.
-            batch = None
-            if batched and group > 1:
-                batch = attempts.make(f"batch {first}", partial(simulate, thetas, seed), group)
-            for index, theta in enumerate(thetas, first):
-                row = {"parameters": theta, "seed": seed, "noise_seed": design.noise_seed(index)}
-                if isinstance(batch, Cube):
-                    yield index, row, batch[index - first]
-                else:
-                    yield index, row, attempts.make(f"sky {index}", partial(simulate, theta, seed))
+def sky_settings(sky: Callable[..., Cube], design: Design) -> dict[str, Any]:
+    """Everything that a campaign's clean skies depend on."""
+    return describe({"names": design.names, "sky": sky}) | describe(design)
 
-    def _stored(self, task: Task, attempts: Attempts) -> Iterator[tuple[int, Row, Cube | str]]:
-        assert task.source
-        rows = slice(task.indices.start - task.source.start, task.indices.stop - task.source.start)
-        with task.source.open() as file:
-            known = {name: file[name][rows] for name in ("parameters", "seed", "noise_seed")}
-            failures = file["failure"][rows]
-            skies = {name: file[name][rows] for name in SKY_COLUMNS if name in file}
-        for at, index in enumerate(task.indices):
-            sky = failures[at].decode(errors="replace") or stored_sky(skies, at)
-            yield index, {name: column[at] for name, column in known.items()}, sky
+
+def _stored_rows(task: Task) -> Rows:
+    assert task.source
+    stored = task.source.read(task.indices, lambda name: name in BOOKKEEPING)
+    return Rows(stored["parameters"], stored["seed"].tolist(), stored["noise_seed"].tolist())
+
+
+def _stored_skies(source: store.Shard, indices: range, device: torch.device) -> Iterator[Piece]:
+    """In the pieces in which they were simulated, so that their summaries round alike."""
+    stored = source.read(indices, lambda name: name == "failure" or columns.is_of_sky(name))
+    causes = [cause.decode(errors="replace") for cause in stored["failure"]]
+    if not any(causes):
+        skies = Cube.stack([columns.to_sky(stored, row) for row in range(len(causes))])
+        yield slice(0, len(causes)), skies.to(device)
+        return
+    for row, cause in enumerate(causes):
+        yield slice(row, row + 1), cause or Cube.stack([columns.to_sky(stored, row)]).to(device)

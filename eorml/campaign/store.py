@@ -37,10 +37,16 @@ class Shard:
     def intact(self) -> bool:
         return self.path.stem.endswith(_checksum(self.path))
 
-    def settings(self) -> Any:
-        """Those of its campaign, which each file repeats."""
+    def description(self) -> dict[str, Any]:
+        """With the `settings` of its campaign, which each file repeats."""
         with files.open_hdf5(self.path, "simulations") as (_, description):
-            return description["settings"]
+            return description
+
+    def read(self, indices: range, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+        """These simulations' rows of the wanted columns."""
+        rows = slice(indices.start - self.start, indices.stop - self.start)
+        with self.open() as file:
+            return {name: file[name][rows] for name in filter(wanted, file)}
 
     @contextmanager
     def open(self) -> Iterator[h5py.File]:
@@ -71,42 +77,65 @@ def gaps(shards: Sequence[Shard], size: int) -> list[range]:
     return [gap for a, b in zip(starts, stops, strict=True) if (gap := range(a, min(b, size)))]
 
 
-def write(folder: Path, start: int, rows: Sequence[Mapping[str, Any]], settings: Any) -> Shard:
-    """Store rows of named values. Where a row lacks a column, it reads as NaN or empty."""
+class Table:
+    """A task's rows of named values. Where a row lacks a column, it reads as NaN or empty."""
 
+    def __init__(self, indices: range) -> None:
+        self.indices = indices
+        self.columns: dict[str, np.ndarray] = {}
+
+    def put(self, rows: slice, columns: Mapping[str, Any]) -> None:
+        """Each value has one entry for each of the rows, or is one number or text for them all."""
+        for name, given in columns.items():
+            values = np.asarray(given)
+            if values.dtype.kind == "U":
+                values = np.strings.encode(values).astype(TEXT)
+            if name not in self.columns:
+                shape = (len(self.indices), *values.shape[1:])
+                self.columns[name] = np.full(shape, _blank(values.dtype), values.dtype)
+            _require_one_shape(name, self.columns[name].shape[1:], values.shape[1:])
+            self.columns[name][rows] = values
+
+
+def write(folder: Path, table: Table, settings: Any) -> Shard:
     def fill(file: h5py.File) -> None:
-        for name in sorted({name for row in rows for name in row}):
-            present = {i: _as_array(row[name]) for i, row in enumerate(rows) if name in row}
-            _require_one_shape(name, [value.shape for value in present.values()])
-            example = next(iter(present.values()))
-            column = np.full((len(rows), *example.shape), _blank(example.dtype), example.dtype)
-            for index, value in present.items():
-                column[index] = value
+        for name, column in sorted(table.columns.items()):
             _create(file, name, column.shape, column.dtype)[...] = column
 
-    return _save(folder, start, start + len(rows), settings, fill)
+    return _save(folder, table.indices.start, table.indices.stop, settings, fill)
 
 
-def merge(parts: Sequence[Shard]) -> Shard:
+def merge(parts: Sequence[Shard], settings: Any) -> Shard:
     """Replace consecutive shards by one."""
-    start, stop = parts[0].start, parts[-1].stop
-
-    def fill(file: h5py.File) -> None:
-        for part in parts:
-            with part.open() as source:
-                for name, piece in source.items():
-                    if name not in file:
-                        _create(file, name, (stop - start, *piece.shape[1:]), piece.dtype)
-                    _require_one_shape(name, [file[name].shape[1:], piece.shape[1:]])
-                    step = max(1, COPY_BYTES * len(piece) // piece.nbytes)
-                    for row in range(0, len(piece), step):
-                        block, at = piece[row : row + step], part.start - start + row
-                        file[name][at : at + len(block)] = block
-
-    merged = _save(parts[0].path.parent, start, stop, parts[0].settings(), fill)
+    merged = _copy(parts, range(parts[0].start, parts[-1].stop), settings)
     for part in parts:
         part.path.unlink()
     return merged
+
+
+def cut(shard: Shard, kept: Iterable[range], settings: Any) -> list[Shard]:
+    """Replace a shard by some runs of its rows, so that the others are simulated again."""
+    pieces = [_copy([shard], indices, settings) for indices in kept]
+    shard.path.unlink()
+    return pieces
+
+
+def _copy(sources: Sequence[Shard], indices: range, settings: Any) -> Shard:
+    def fill(file: h5py.File) -> None:
+        for shard in sources:
+            start, stop = max(shard.start, indices.start), min(shard.stop, indices.stop)
+            with shard.open() as source:
+                for name, piece in source.items():
+                    if name not in file:
+                        _create(file, name, (len(indices), *piece.shape[1:]), piece.dtype)
+                    _require_one_shape(name, file[name].shape[1:], piece.shape[1:])
+                    step = max(1, COPY_BYTES * len(piece) // piece.nbytes)
+                    for first in range(start, stop, step):
+                        block = piece[first - shard.start : min(first + step, stop) - shard.start]
+                        at = first - indices.start
+                        file[name][at : at + len(block)] = block
+
+    return _save(sources[0].path.parent, indices.start, indices.stop, settings, fill)
 
 
 def _save(
@@ -123,7 +152,7 @@ def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype)
     chunks = [min(shape[0], max(1, CHUNK_BYTES // row_bytes)), *shape[1:]]
     if row_bytes > 2**30:
         chunks[1] = 1  # HDF5 chunks must stay under 4 GB.
-    repetitive = dtype.kind == "S" or name == "redshifts"
+    repetitive = dtype.kind == "S" or name == "redshifts" or name.count(":") > 1
     return file.create_dataset(
         name,
         shape,
@@ -135,18 +164,14 @@ def _create(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype)
     )
 
 
-def _as_array(value: Any) -> np.ndarray:
-    return np.array(value.encode(), TEXT) if isinstance(value, str) else np.asarray(value)
-
-
 def _blank(dtype: np.dtype) -> Any:
     return {"f": np.nan, "S": b""}.get(dtype.kind, 0)
 
 
-def _require_one_shape(name: str, shapes: list[tuple[int, ...]]) -> None:
-    if len(distinct := sorted(set(shapes))) > 1:
+def _require_one_shape(name: str, first: tuple[int, ...], second: tuple[int, ...]) -> None:
+    if first != second:
         raise InputError(
-            f"{name} has shape {distinct[0]} in one simulation and {distinct[1]} in another; "
+            f"{name} has shape {first} in one simulation and {second} in another; "
             "a campaign needs one shape for all"
         )
 

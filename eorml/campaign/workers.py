@@ -4,36 +4,40 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, Self, cast
 
 import psutil
 
-from eorml.campaign.process import Child
+from eorml.campaign.process import Child, Order, Seat, run_here
 from eorml.plumbing.errors import InputError
 
-# How Open MPI, MPICH with its relatives, and srun say how many copies they started.
-LAUNCHED = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# How Open MPI, and MPICH with its relatives, say how many copies they started.
+LAUNCHED = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 # How long a waiting rank sleeps at most. It shares a core with its child, so it polls rarely.
 POLL_SECONDS = 0.008
-
-_ranks_child = Child()
-
-
-def _on_this_rank(job: bytes, task: Any, time_limit_s: float) -> Any:
-    return _ranks_child.run(job, task, time_limit_s)
+MOST_WORKERS = 4096
 
 
-@dataclass(frozen=True)
-class _Worker:
-    executor: Executor
-    child: Child | None
-    """None on another rank, which keeps its own."""
+@dataclass
+class _Rank:
+    """This MPI rank, when it is not the root."""
+
+    seat: Seat = field(default_factory=Seat)
+    child: Child = field(default_factory=Child)
+
+
+_rank = _Rank()
+
+
+def _on_this_rank(order: Order) -> Any:
+    run = _rank.child.run if order.time_limit_s else run_here
+    return run(order, _rank.seat)
 
 
 def usable_cores() -> int:
@@ -43,19 +47,24 @@ def usable_cores() -> int:
 
 def _world() -> Any:
     """The MPI communicator, if a launcher started several copies of this program."""
-    launched = max(int(os.environ.get(name, 0)) for name in LAUNCHED)
-    if launched < 2 and "PMIX_RANK" not in os.environ:
+    launched = max(int(os.environ.get(name) or 0) for name in LAUNCHED)
+    # srun also starts independent copies, so its count alone says nothing of MPI.
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0)
+    if max(launched, tasks) < 2 and "PMIX_RANK" not in os.environ:
         return None
+    expected = launched > 1 or int(os.environ.get("PMIX_RANK") or 0) > 0
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
+        if not expected:
+            return None
         raise InputError(
             f"started under MPI, but mpi4py cannot load ({str(error).splitlines()[0]}); "
             "run `eorml doctor`"
         ) from None
     if MPI.COMM_WORLD.size > 1:
         return MPI.COMM_WORLD
-    if launched > 1 or int(os.environ["PMIX_RANK"]):
+    if expected:
         library = " ".join(MPI.Get_library_version().split()[:3])
         raise InputError(
             "the launcher started several copies, but each thinks that it is alone: it does not "
@@ -71,11 +80,13 @@ class Workers:
     Under `mpiexec` every rank, the root too, is one worker, and ranks other than the root serve
     inside `__enter__` until the root leaves the block. Otherwise there are `count` local workers,
     by default one for each core. Passing one to several `simulate` calls saves their start-up.
+
+    Work on GPUs takes one local worker for each GPU, and MPI ranks take their node's GPUs in turn.
     """
 
     def __init__(self, count: int | None = None) -> None:
-        if count is not None and count < 1:
-            raise InputError(f"workers must be 1 or more, not {count}")
+        if count is not None and not 1 <= count <= MOST_WORKERS:
+            raise InputError(f"workers must be from 1 to {MOST_WORKERS}, not {count}")
         self._world = _world()
         if self._world and (count or 1) > 1:
             raise InputError("under mpiexec each rank is one worker; leave out the worker count")
@@ -83,39 +94,55 @@ class Workers:
         """Whether this process should hand out work, and use its results."""
         self.count: int = self._world.size if self._world else count or usable_cores()
         self.on_this_node = self.count
-        self._free: deque[_Worker] = deque()
-        self._finished: SimpleQueue[tuple[_Worker, Future[Any], Any]] = SimpleQueue()
+        self._stack: ExitStack | None = None
+        # Workers go by number: the local children first, and then the other ranks.
         self._children: list[Child] = []
+        self._executors: list[Executor] = []
+        self._free: set[int] = set()
+        self._finished: SimpleQueue[tuple[int, Future[Any], Any]] = SimpleQueue()
 
     @classmethod
     def of(cls, workers: int | Workers | None) -> AbstractContextManager[Workers]:
-        """A context with new workers, or with those that are given, which it leaves running."""
-        return nullcontext(workers) if isinstance(workers, Workers) else cls(workers)
+        """A context with running workers. Those that were already running are left so."""
+        if not isinstance(workers, Workers):
+            return cls(workers)
+        return nullcontext(workers) if workers._stack else workers
 
     def __enter__(self) -> Self:
+        if self._stack:
+            raise InputError("these workers are already running; use one `with` block for them")
         with ExitStack() as stack:
-            if self._world:
-                from mpi4py import MPI
-                from mpi4py.futures import MPICommExecutor
-
-                node = MPI.Get_processor_name()
-                self.on_this_node = self._world.allgather(node).count(node)
-                stack.callback(_ranks_child.stop)
-                if ranks := stack.enter_context(MPICommExecutor(self._world, backoff=POLL_SECONDS)):
-                    self._free += [_Worker(cast(Executor, ranks), None)] * (self.count - 1)
-            if self.is_root:
-                self._children = [Child() for _ in range(self.count - len(self._free))]
-                threads = stack.enter_context(ThreadPoolExecutor(len(self._children)))
-                self._free += [_Worker(threads, child) for child in self._children]
+            remote = stack.enter_context(self._other_ranks()) if self._world else []
+            local = self.count - len(remote) if self.is_root else 0
+            self._children = [Child() for _ in range(local)]
+            threads = stack.enter_context(ThreadPoolExecutor(max(local, 1)))
+            self._executors = [threads] * local + remote
+            self._free, self._finished = set(range(len(self._executors))), SimpleQueue()
             self._stack = stack.pop_all()
         return self
+
+    @contextmanager
+    def _other_ranks(self) -> Iterator[list[Executor]]:
+        from mpi4py import MPI
+        from mpi4py.futures import MPICommExecutor
+
+        nodes = self._world.allgather(node := MPI.Get_processor_name())
+        self.on_this_node = nodes.count(node)
+        _rank.seat = Seat(nodes[: self._world.rank].count(node), self.on_this_node)
+        try:
+            with MPICommExecutor(self._world, backoff=POLL_SECONDS) as ranks:
+                yield [cast(Executor, ranks)] * (self.count - 1) if ranks else []
+        finally:
+            _rank.child.stop()
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         if self._world and kind and not issubclass(kind, Exception):
             self._world.Abort(130)  # Interrupted: do not wait for the other ranks' simulations.
         for child in self._children:
             child.cancel()
-        self._stack.close()
+        if stack := self._stack:
+            self._stack = None
+            stack.close()
         for child in self._children:
             child.stop()
 
@@ -134,36 +161,54 @@ class Workers:
             child.stop()
         return finished
 
-    @property
-    def idle(self) -> int:
-        return len(self._free)
+    def seats(self, gpus: int) -> int:
+        """How many workers take the tasks of a job that can use so many GPUs."""
+        return min(self.count, gpus) if gpus and not self._world else self.count
+
+    def has_idle(self, seats: int) -> bool:
+        return min(self._free, default=seats) < seats
 
     @property
     def busy(self) -> int:
-        return self.count - len(self._free)
+        return len(self._executors) - len(self._free)
 
     def submit(self, label: Any, function: Callable[..., Any], *arguments: Any) -> None:
         """Start a call that cannot crash on an idle worker."""
-        worker = self._free.pop()
-        future = worker.executor.submit(function, *arguments)
-        future.add_done_callback(lambda done: self._finished.put((worker, done, label)))
+        self._start(max(self._free), label, function, *arguments)
 
-    def submit_job(self, label: Any, job: bytes, task: Any, time_limit_s: float) -> None:
-        """Start a task in an idle worker's child process."""
-        child = self._free[-1].child
-        self.submit(label, child.run if child else _on_this_rank, job, task, time_limit_s)
+    def submit_order(self, label: Any, order: Order, seats: int) -> None:
+        """Start a task on an idle one of the first `seats` workers."""
+        number = min(self._free)
+        if seats == 1 and not order.time_limit_s:
+            # With nothing to share out or to supervise, a child would only add its start-up.
+            done: Future[Any] = Future()
+            done.set_result(run_here(order, Seat()))
+            self._free.remove(number)
+            self._finished.put((number, done, label))
+        elif number < len(self._children):
+            seat = _rank.seat if self._world else Seat(number, seats)
+            self._start(number, label, self._children[number].run, order, seat)
+        else:
+            self._start(number, label, _on_this_rank, order)
+
+    def _start(self, number: int, label: Any, function: Callable[..., Any], *values: Any) -> None:
+        self._free.remove(number)
+        future = self._executors[number].submit(function, *values)
+        future.add_done_callback(lambda done: self._finished.put((number, done, label)))
 
     def collect(self) -> tuple[Any, Any]:
         """The label and result of the next call to finish."""
-        worker, future, label = self._finished.get()
-        self._free.append(worker)
+        number, future, label = self._finished.get()
+        self._free.add(number)
         return label, future.result()
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> dict[Any, Any]:
         """Each item's result."""
         results, waiting = {}, deque(items)
         while waiting or self.busy:
-            while waiting and self.idle:
-                self.submit(waiting[0], function, waiting.popleft())
-            item, results[item] = self.collect()
+            while waiting and self._free:
+                item = waiting.popleft()
+                self.submit(item, function, item)
+            item, result = self.collect()
+            results[item] = result
         return results

@@ -1,6 +1,6 @@
 """What imperfect foreground removal leaves behind."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated
 
@@ -17,6 +17,8 @@ from eorml.plumbing import seeds
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Positive, Record
 from eorml.protocols import Step
+
+STREAM = "foregrounds"
 
 
 class Foregrounds(Record, Step):
@@ -39,12 +41,17 @@ class Foregrounds(Record, Step):
     """Brightness goes as frequency to this power."""
 
     def __call__(self, cube: Cube, *, seed: int) -> Cube:
-        require_cube(cube, "a step's input")
-        sky, grid = cube.brightness_mk, replace(cube.geometry, filters=())
+        sky = require_cube(cube, "a step's input").brightness_mk
+        source = seeds.generator(seed, STREAM)
+        return self._added(cube, fourier.white_spectrum(sky.shape, 3, source, sky.device))
+
+    def batch(self, cubes: Cube, seeds: Sequence[int]) -> Cube:
+        shape, device = cubes.geometry.shape, cubes.brightness_mk.device
+        return self._added(cubes, fourier.white_spectra(shape, 3, seeds, STREAM, device))
+
+    def _added(self, cube: Cube, white: Tensor) -> Cube:
+        sky, grid = cube.brightness_mk, cube.geometry.unfiltered()
         amplitude, spectrum = _shape(self, grid, sky.device, sky.dtype)
-        white = fourier.white_spectrum(
-            sky.shape, 3, seeds.generator(seed, "foregrounds"), sky.device
-        )
         residuals = torch.fft.irfftn(
             white * amplitude, grid.shape, dim=fourier.SPACE, norm="forward"
         )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -28,6 +28,7 @@ from eorml.protocols import Step
 
 Latitude = Annotated[float, Field(ge=-90, le=90)]
 POLARISATIONS = 2
+NOISE_STREAM = "thermal noise"
 LOWEST_ELEVATION_DEG = 10
 
 
@@ -118,22 +119,41 @@ class Telescope(Record, Step):
 
     def __call__(self, cube: Cube, *, seed: int) -> Cube:
         """The observed cube. Each member of a batch gets its own noise."""
-        require_cube(cube, "a step's input")
+        sky = require_cube(cube, "a step's input").brightness_mk
+        x, y, channels = cube.geometry.shape
+        shape = (math.prod(cube.batch_shape), channels, x, y)
+        source = seeds.generator(seed, NOISE_STREAM)
+        white = fourier.white_spectrum(shape, 2, source, sky.device) if self.noise else None
+        return self._observe(cube, white)
+
+    def batch(self, cubes: Cube, seeds: Sequence[int]) -> Cube:
+        (x, y, channels), device = cubes.geometry.shape, cubes.brightness_mk.device
+        if not self.noise:
+            return self._observe(cubes, None)
+        white = fourier.white_spectra((channels, x, y), 2, seeds, NOISE_STREAM, device)
+        return self._observe(cubes, white)
+
+    def _observe(self, cube: Cube, white: Tensor | None) -> Cube:
+        """`white` has the modes of unit noise, as (skies, channels, x, y // 2 + 1)."""
+        if self.noise and any(isinstance(one, Telescope) and one.noise for one in cube.filters):
+            raise InputError(
+                "these data already have a telescope's noise, and a second would add its own; "
+                "observe the clean sky, or raise `hours` for a deeper observation"
+            )
         images, (x, y, channels) = fourier.as_channels(cube.brightness_mk), cube.geometry.shape
         response, amplitude = _on_device(self, _grid(cube.geometry), images.device, images.dtype)
-        source = seeds.generator(seed, "thermal noise")
+        response, amplitude = (maps.expand(channels, -1, -1, -1) for maps in (response, amplitude))
         skies = images.view(-1, channels, x, y)
-        for member, part in product(range(len(skies)), slabs(channels, x * y, images.device)):
-            sky = skies[member]
-            # Taking the mean out first keeps a bright monopole's rounding out of the other modes.
-            modes = torch.fft.rfft2(sky[part] - sky[part].mean((1, 2), keepdim=True))
-            modes = torch.view_as_real(modes).mul_(response.expand(channels, -1, -1, -1)[part])
-            if self.noise:
-                white = fourier.white_spectrum(sky[part].shape, 2, source, images.device)
-                modes.addcmul_(
-                    torch.view_as_real(white), amplitude.expand(channels, -1, -1, -1)[part]
-                )
-            sky[part] = torch.fft.irfft2(torch.view_as_complex(modes), (x, y), norm="forward")
+        parts = slabs(channels, x * y, images.device)
+        for members in slabs(len(skies), channels * x * y, images.device):
+            for part in parts:
+                sky = skies[members, part]
+                # Taking the mean out first keeps a bright monopole's rounding out of other modes.
+                modes = torch.fft.rfft2(sky.sub_(sky.mean((2, 3), keepdim=True)))
+                pairs = torch.view_as_real(modes).mul_(response[part])
+                if white is not None:
+                    pairs.addcmul_(torch.view_as_real(white[members, part]), amplitude[part])
+                sky.copy_(torch.fft.irfft2(modes, (x, y), norm="forward"))
         return cube.with_brightness(fourier.from_channels(images), filtered_by=self)
 
     def coverage(self, geometry: Geometry) -> Tensor:
@@ -173,7 +193,7 @@ class _Maps:
 def _grid(geometry: Geometry) -> Geometry:
     """The part of a geometry that the maps depend on."""
     channels = slice(None) if geometry.is_light_cone else slice(1)
-    return replace(geometry.section(channels), filters=())
+    return geometry.unfiltered().section(channels)
 
 
 def _by_slice(maps: Tensor, geometry: Geometry) -> Tensor:

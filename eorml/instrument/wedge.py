@@ -22,7 +22,6 @@ from eorml.plumbing.record import NonNegative, Positive, Record
 from eorml.protocols import Step
 
 OVERLAP = 4  # How many of the rolling windows cover each slice.
-LEAST_RESPONSE = 0.05  # Keeps the correction finite, for a cone shorter than its modes need.
 LEAST_OUTSIDE = 0.5  # Soft edges, ours or a user's, leave some of the variance inside the wedge.
 
 
@@ -133,7 +132,7 @@ def edge_response(geometry: Geometry, window: Tensor | None = None) -> Tensor | 
         half[rolling.columns] = rolling.response(waves)
         whole = half.view(x, -1, len(waves))[:, fourier.mode_numbers(y).abs()]
         response *= whole.where(wedge.kept_modes(geometry), 1)
-    return response.clamp_(min=LEAST_RESPONSE)
+    return response
 
 
 def _require_modes(kept: Tensor, grid: Geometry) -> None:

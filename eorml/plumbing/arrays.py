@@ -1,10 +1,12 @@
 """Turning users' arrays into tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from eorml.plumbing.errors import InputError, RangeError
@@ -71,6 +73,18 @@ def transposed(matrices: Tensor) -> Tensor:
     ):
         into.copy_(matrix.T)
     return result
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For work too small to gain from threads, or whose rounding must not depend on them."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1, "blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def choose_device(name: str) -> torch.device:
