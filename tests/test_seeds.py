@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import given
@@ -49,3 +51,19 @@ def test_white_spectrum_is_that_of_a_real_white_field(shape):
     field = torch.fft.irfftn(modes, shape, norm="ortho")
     torch.testing.assert_close(torch.fft.rfftn(field, dim=(1, 2, 3), norm="ortho"), modes)
     assert (modes.abs().square().mean(0) - 2).abs().max() < 0.25
+
+
+def test_seeds_keep_their_released_values():
+    assert [seeds.derive(3, 5, purpose) for purpose in ("training sky", "step")] == [1590979707, 582221869]
+    ranges = list(seeds.PURPOSES.values())
+    assert all(low.stop == high.start for low, high in pairwise(ranges))
+    assert ranges[-1].stop <= seeds.LIMIT
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (40, 50)])
+def test_many_streams_on_a_gpu_are_those_of_the_cpu(gpu, shape):
+    each = [0, 2**32 - 1, *range(10, 20)]
+    drawn = seeds.normals(shape, each, "noise", torch.device("cuda"))
+    alone = [seeds.normal(shape, seeds.generator(seed, "noise"), CPU) for seed in each]
+    assert drawn.is_cuda
+    torch.testing.assert_close(drawn.cpu(), torch.stack(alone), rtol=1e-4, atol=1e-5)

@@ -220,7 +220,8 @@ def _members(owner: ModuleType | type) -> dict[str, Any]:
 
 
 def _of_array(array: np.ndarray) -> dict[str, Any]:
-    values = array.tolist() if array.dtype.hasobject else digest(array.tobytes())
+    plain = np.asarray(array)
+    values = plain.tolist() if plain.dtype.hasobject else digest(plain.tobytes())
     unit = str(getattr(array, "unit", ""))
     return {"values": values, "shape": array.shape, "type": array.dtype, "unit": unit}
 

@@ -1,7 +1,10 @@
 """Seeds and random numbers that depend on nothing but what they are for."""
 
 import math
+import shutil
 import zlib
+from functools import cache
+from importlib.util import find_spec
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -15,6 +18,7 @@ from eorml.plumbing.errors import InputError, unknown
 
 LIMIT = 2**32  # 21cmFAST and torch both keep 32 bits of a seed.
 MAX_INDEX = 2**27
+FEWEST_GPU_STREAMS = 6  # One stream is quicker on the CPU, even with its copy to the GPU.
 
 # Each purpose owns a range of 32-bit counters. Stored campaigns depend on the order: append only.
 _FIRST_PURPOSES = (
@@ -89,10 +93,24 @@ def normals(
     shape: Sequence[int], seeds: Sequence[int], stream: str, device: torch.device
 ) -> Tensor:
     """(seeds, *shape): for each seed, what `normal` gives from `generator(seed, stream)`."""
-    uniform = np.empty((len(seeds), math.prod(shape)), np.float32)
-    for row, seed in zip(uniform, seeds, strict=True):
-        generator(seed, stream).random(dtype=np.float32, out=row)
-    return _from_uniform(torch.from_numpy(uniform).to(device)).view(len(seeds), *shape)
+    sources, count = [generator(seed, stream) for seed in seeds], math.prod(shape)
+    if device.type == "cuda" and len(sources) >= FEWEST_GPU_STREAMS and _triton_works():
+        from eorml.plumbing import gpu_random
+
+        uniform = gpu_random.uniform(sources, count, device)
+    else:
+        drawn = np.empty((len(sources), count), np.float32)
+        for row, source in zip(drawn, sources, strict=True):
+            source.random(dtype=np.float32, out=row)
+        uniform = torch.from_numpy(drawn).to(device)
+    return _from_uniform(uniform).reshape(len(sources), *shape)
+
+
+@cache
+def _triton_works() -> bool:
+    """It comes with torch's CUDA builds for Linux, and needs a C compiler."""
+    compiler = shutil.which("gcc") or shutil.which("clang")
+    return bool(torch.cuda.is_available() and find_spec("triton") and compiler)
 
 
 def _from_uniform(uniform: Tensor) -> Tensor:
