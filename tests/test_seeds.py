@@ -54,7 +54,10 @@ def test_white_spectrum_is_that_of_a_real_white_field(shape):
 
 
 def test_seeds_keep_their_released_values():
-    assert [seeds.derive(3, 5, purpose) for purpose in ("training sky", "step")] == [1590979707, 582221869]
+    assert [seeds.derive(3, 5, purpose) for purpose in ("training sky", "step")] == [
+        1590979707,
+        582221869,
+    ]
     ranges = list(seeds.PURPOSES.values())
     assert all(low.stop == high.start for low, high in pairwise(ranges))
     assert ranges[-1].stop <= seeds.LIMIT

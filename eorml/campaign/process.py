@@ -202,7 +202,7 @@ class Child:
         limit_s = order.time_limit_s or 0.0
         self._log.truncate(self._log.seek(0))
         try:
-            self._pipe.send((order, seat, fatal))
+            self._pipe.send((order, seat, fatal, sys.path))
             while True:
                 if attempt and not self._pipe.poll(min(limit_s * simulations, LONGEST_WAIT_S)):
                     raise _Died(attempt, f"no result within {limit_s:g} s")
@@ -242,7 +242,7 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
     pipe, started, latest_job = Connection(descriptor), time.time(), b""
     while True:
-        order, seat, fatal = pipe.recv()
+        order, seat, fatal, sys.path[:] = pipe.recv()
         if order.job != latest_job and _edited_since(started):
             sys.exit("a module was edited after it was imported")  # A new child imports it afresh.
         latest_job = order.job

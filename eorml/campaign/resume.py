@@ -93,7 +93,7 @@ def _alike(old: np.ndarray, new: np.ndarray) -> bool:
     if old.shape != new.shape:
         return False
     # Rounding can tip a few voxels between neutral and ionised. NaN marks a failed row.
-    tolerance = 1e-3 * (np.abs(old) + np.nanmean(np.abs(old)) / 10)
+    tolerance = 1e-3 * (np.abs(old) + np.abs(np.nan_to_num(old)).mean() / 10)
     return bool((np.abs(new - old) > tolerance).mean() < 1e-3)
 
 

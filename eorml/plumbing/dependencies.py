@@ -22,12 +22,9 @@ from typing import Any
 
 import numpy as np
 
+from eorml.plumbing.named_files import NamedFiles
+
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep)
-# A file that the code may write, such as a log, changes with every run and is not an input.
-WRITES_TEXT = {"write", "write_text", "writelines", "touch", "FileHandler", "basicConfig"}
-WRITES_ARRAYS = {"save", "savez", "savetxt", "savefig", "dump", "tofile", "to_csv", "writeto"}
-WRITES_ARRAYS |= {"create_dataset", "write_bytes"}
-ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5", ".fits", ".pt", ".pkl"}
 PLAIN = (type(None), bool, int, float, complex, bytes, range, slice, np.generic, np.dtype)
 
 
@@ -40,10 +37,10 @@ def is_users(module: Any) -> bool:
     if not isinstance(module, ModuleType):
         return True  # Code that was run by `exec`, or whose module is gone.
     file = vars(module).get("__file__")
-    return module.__name__ == "__main__" or (isinstance(file, str) and _is_users_file(file))
+    return module.__name__ == "__main__" or (isinstance(file, str) and is_users_file(file))
 
 
-def _is_users_file(file: str) -> bool:
+def is_users_file(file: str) -> bool:
     installed = "site-packages" in file or "dist-packages" in file
     return file.endswith(".py") and not installed and not file.startswith(LIBRARY_FOLDERS)
 
@@ -68,14 +65,13 @@ def uses(thing: Any) -> dict[str, str]:
     """A digest of each thing that a function or object relies on, by name."""
     walk = _Walk()
     walk.known[id(thing)] = (thing, "itself")
-    parts = {name: walk.digest(part) for name, part in walk.parts(thing).items()}
-    return parts | walk.files()
+    return walk.digests(thing) | walk.files()
 
 
-def files_used(path: Path, texts: Iterable[str] = ()) -> dict[str, str]:
-    """A digest of each module and data file that a Python file, or one of `texts`, names."""
+def files_used(path: Path, options: Any = None) -> dict[str, str]:
+    """A digest of each module and data file that a Python file names, or that its `options` do."""
     walk = _Walk()
-    walk.texts.update(texts)
+    walk.digest(options)
     walk.read_source(path)
     del walk.sources[path.resolve()]
     return walk.files()
@@ -85,20 +81,20 @@ class _Walk:
     def __init__(self) -> None:
         self.known: dict[int, tuple[Any, str]] = {}
         self.sources: dict[Path, str] = {}
-        self.names: set[str] = set()
-        self.texts: set[str] = set()
-        self.folders = {Path()}
+        self.named = NamedFiles()
 
-    def digest(self, thing: Any) -> str:
+    def digests(self, thing: Any) -> dict[str, str]:
+        return {name: self.digest(part, name) for name, part in self.parts(thing).items()}
+
+    def digest(self, thing: Any, name: str = "-") -> str:
         if isinstance(thing, str | PurePath):
-            self.texts.add(str(thing))
+            self.named.add_text(str(thing), name.rpartition(".")[2].strip("'"))
             return digest(str(thing).encode(errors="replace"))
         if isinstance(thing, PLAIN):
             return digest(repr(thing).encode())
         if id(thing) not in self.known:
             self.known[id(thing)] = (thing, "itself")
-            parts = {name: self.digest(part) for name, part in self.parts(thing).items()}
-            self.known[id(thing)] = (thing, digest(repr(parts).encode()))
+            self.known[id(thing)] = (thing, digest(repr(self.digests(thing)).encode()))
         return self.known[id(thing)][1]
 
     def parts(self, thing: Any) -> dict[str, Any]:
@@ -125,7 +121,9 @@ class _Walk:
 
     def _of_function(self, function: FunctionType) -> dict[str, Any]:
         code, scope = function.__code__, function.__globals__
-        parts = {"code": code_digest(code), "defaults": function.__defaults__}
+        parts: dict[str, Any] = {"code": code_digest(code)}
+        positional = code.co_varnames[: code.co_argcount]
+        parts |= zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
         parts |= function.__kwdefaults__ or {}
         parts |= {f"attribute {name}": value for name, value in vars(function).items()}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -146,21 +144,16 @@ class _Walk:
                 self._read_code(compile(source, path, "exec"), path.parent)
 
     def _read_code(self, code: CodeType, folder: Path) -> list[dis.Instruction]:
-        """Note the names and texts in some code, and follow its imports."""
-        instructions = list(_instructions(code))
-        self.folders.add(folder)
-        imported = ""
+        """Note the files that some code names, and follow its imports."""
+        instructions, imported = [], ""
+        for part in _nested(code):
+            self.named.add_code(part, folder)
+            instructions += dis.get_instructions(part)
         for instruction in instructions:
-            value = instruction.argval
-            if instruction.opname == "LOAD_CONST":
-                constants = value if isinstance(value, tuple) else (value,)
-                self.texts.update(one for one in constants if isinstance(one, str))
-            elif isinstance(value, str):
-                self.names.add(value)
             if instruction.opname == "IMPORT_NAME":
-                self._follow(imported := value, folder)
+                self._follow(imported := instruction.argval, folder)
             elif instruction.opname == "IMPORT_FROM":
-                self._follow(f"{imported}.{value}".lstrip("."), folder)
+                self._follow(f"{imported}.{instruction.argval}".lstrip("."), folder)
         return instructions
 
     def _follow(self, module: str, folder: Path) -> None:
@@ -168,7 +161,7 @@ class _Walk:
         for part in module.split("."):
             if not part or not (spec := PathFinder.find_spec(part, places)):
                 return
-            if spec.origin and not _is_users_file(spec.origin):
+            if spec.origin and not is_users_file(spec.origin):
                 return
             if spec.origin:
                 self.read_source(Path(spec.origin))
@@ -176,29 +169,20 @@ class _Walk:
 
     def files(self) -> dict[str, str]:
         found = dict(self.sources)
-        texts = [text for text in self.texts if 0 < len(text) < 1000]
-        folders = self.folders | {
-            folder / text
-            for folder in self.folders
-            for text in texts
-            if os.path.isdir(folder / text)  # noqa: PTH112
-        }
-        for text in texts if not self.names & WRITES_ARRAYS else ():
-            if not self.names & WRITES_TEXT or Path(text).suffix in ARRAY_SUFFIXES:
-                for path in filter(os.path.isfile, (folder / text for folder in folders)):
-                    with suppress(OSError), path.open("rb") as file:
-                        found[path.resolve()] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+        for path in self.named.inputs():
+            with suppress(OSError), path.open("rb") as file:
+                found[path] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
         by_name: dict[str, str] = {}
         for name, content in sorted((path.name, content) for path, content in found.items()):
             by_name[f"file {name}"] = by_name.get(f"file {name}", "") + content
         return by_name
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from _nested(constant)
 
 
 def _mentioned(name: str, value: Any, mentioned: set[str]) -> dict[str, Any]:

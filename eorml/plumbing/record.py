@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from eorml.plumbing.errors import InputError, unknown
 
@@ -22,7 +22,7 @@ class Record(BaseModel):
     version: ClassVar[int] = 1
     """Raise this when a mend changes the results, so that stored ones are made again."""
 
-    def __init__(self, *values: Any, **settings: Any) -> None:
+    def __init__(self, /, *values: Any, **settings: Any) -> None:
         if len(values) > len(self.positional):
             raise TypeError(f"{type(self).__name__} takes its settings by name")
         try:
@@ -31,6 +31,15 @@ class Record(BaseModel):
             # A misspelt key also shows as a missing one; the spelling is the cause.
             first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             raise InputError(self._explain(first)) from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_for_a_number(cls, value: Any, field: ValidationInfo) -> Any:
+        if isinstance(value, bool):
+            kind = str(cls.model_fields[str(field.field_name)].annotation)
+            if "bool" not in kind and "Any" not in kind:
+                raise ValueError(f"{str(value).lower()} is not a value that it can take")
+        return value
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
@@ -47,7 +56,7 @@ class Record(BaseModel):
     def _explain_unknown(cls, key: str) -> str:
         return str(unknown("key", key, cls.model_fields))
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """A copy with some settings changed, validated afresh."""
         return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
 

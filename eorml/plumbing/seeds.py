@@ -3,10 +3,10 @@
 import math
 import shutil
 import zlib
-from functools import cache
-from importlib.util import find_spec
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
 

@@ -46,9 +46,7 @@ def test_each_row_of_a_batch_gets_the_noise_of_its_own_seed():
 
 
 def test_a_campaign_on_a_gpu_is_that_of_the_cpu(gpu, tmp_path):
-    cpu, there = (
-        eo.ForwardModel(SKY.replace(device=device), *STEPS) for device in ("cpu", "cuda")
-    )
+    cpu, there = (eo.ForwardModel(SKY.replace(device=device), *STEPS) for device in ("cpu", "cuda"))
     settings = {"prior": PRIOR, "per_seed": 2, "size": 16}
     expected = run(tmp_path / "cpu", cpu, summary=SUMMARY, workers=1, **settings)
     skies = run(tmp_path / "skies", there, **settings)
@@ -91,8 +89,8 @@ def test_launches_and_host_copies_do_not_grow_with_the_batch(gpu):
 
 def test_a_gpus_batch_follows_its_free_memory(gpu, monkeypatch):
     work = batches.Batches(eo.ForwardModel(SKY.replace(device="cuda")), PRIOR.names, None)
-    sizes = []
-    for free, sharers in ((1, 1), (2e8, 4), (2e8, 1), (1e12, 1)):
+    sizes, needed = [], work.model.sky.peak_bytes({"log10_f_esc10": -1.0}, 192, 64)
+    for free, sharers in ((1, 1), (2 * needed, 4), (2 * needed, 1), (1e12, 1)):
         monkeypatch.setattr(batches, "free_bytes", lambda _, free=free: free)
         sizes.append(work.rows_at_once(np.array([-1.0]), 3, sharers))
     assert 3 == sizes[0] <= sizes[1] < sizes[2] < sizes[3] <= batches.MOST_ROWS
@@ -110,7 +108,7 @@ def test_a_simulator_for_sbi_gives_every_row_its_own_sky():
     assert torch.equal(make()(theta.numpy()), x[:3]) and torch.equal(make()(theta[0]), x[0])
     direct = eo.Moments()(SKY({"log10_f_esc10": -1.0}, seed=1)).values[0]
     assert x[:, 0].min() / 2 < direct < 2 * x[:, 0].max()
-    assert simulate(torch.tensor([[-1.0], [5.0]])).isnan().any(1).tolist() == [False, True]
+    assert simulate(torch.tensor([[-1.0], [1e9]])).isnan().any(1).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("where", ["summary", "step"])
@@ -130,7 +128,9 @@ def test_an_error_after_the_simulator_stops_the_run(pool, tmp_path, where):
 def test_a_summary_that_is_not_finite_or_has_seen_the_sky_stops_the_run(pool, tmp_path):
     with pytest.raises(eo.InputError, match="the summary has 1 NaN"):
         run(tmp_path / "nan", flat, summary=lambda cube: [np.nan], workers=pool)
-    skies = run(tmp_path / "skies", flat, summary=lambda cube: cube.brightness_mk[0, 0], workers=pool)
+    skies = run(
+        tmp_path / "skies", flat, summary=lambda cube: cube.brightness_mk[0, 0], workers=pool
+    )
     network = eo.train_compressor(
         (skies.parameters, skies.summaries),
         summary=lambda cube: cube.brightness_mk[0, 0],

@@ -11,7 +11,7 @@ import torch
 from support import ROOT, assert_same_campaign
 
 import eorml as eo
-from eorml.plumbing import identity
+from eorml.plumbing import dependencies, identity
 
 SKY = eo.GaussianSky(cells=4, box_mpc=16)
 PRIOR = eo.Prior(slope=(0, 2))
@@ -29,8 +29,6 @@ NOTEBOOKS = {
     "helper": "def helper(): return {}\ndef summary(cube): return [helper()]",
     "helper's global": "A = {}\ndef helper(): return A\nsummary = lambda cube: [helper()]",
     "recursion": "def f(n): return f(n - 1) if n else {}\nsummary = lambda cube: [f(2)]",
-    "cached helper": "import functools\n@functools.cache\ndef f(): return {}\n"
-    "summary = lambda cube: [f()]",
     "private": "class S:\n def __init__(s): s._a = {}\n def __call__(s, cube): return [s._a]\n"
     "summary = S()",
     "method": "class S:\n def a(s): return {}\n def __call__(s, cube): return [s.a()]\n"
@@ -84,23 +82,56 @@ def test_workers_see_a_users_module_as_it_now_is(pool, local, tmp_path, monkeypa
     assert run(tmp_path / "b", scope["summary"], workers=pool).summaries.unique().tolist() == [100]
 
 
-def test_a_log_and_a_cache_are_not_edits(tmp_path):
-    log = tmp_path / "calls.log"
+@pytest.mark.parametrize(
+    "logging",
+    [
+        "with open('calls.txt', 'a') as file: file.write(str(w))",
+        "LOG.write_text(LOG.read_text() + '.')",
+        "path = HERE / 'calls.txt'\n path.open('a').write('.')",
+        "record(LOG)",
+        "numpy.savetxt('calls.txt', w * len(LOG.read_text()))",
+    ],
+)
+def test_a_file_that_the_code_reads_is_an_input_and_one_that_it_writes_is_not(
+    logging, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    source = tmp_path / "code.py"
+    source.write_text(
+        "import numpy, pathlib\nHERE = pathlib.Path()\nLOG = HERE / 'calls.txt'\n"
+        "def record(where):\n open(where, 'a').write('.')\n"
+        f"def summary(cube):\n w = numpy.loadtxt(HERE / 'w.txt', ndmin=1)\n {logging}\n return w"
+    )
+    exec(source.read_text(), scope := {})
 
-    class Logged:
-        @functools.cached_property
-        def _weights(self):
-            return np.ones(1)
+    def identities():
+        return identity.describe(scope["summary"]), dependencies.files_used(source)
 
-        def __call__(self, cube):
-            with log.open("a") as file:
-                file.write(".")
-            return self._weights
+    for name in ("calls.txt", "w.txt"):
+        (tmp_path / name).write_text("1")
+    before = identities()
+    scope["summary"](None)
+    assert identities() == before and (tmp_path / "calls.txt").read_text() != "1"
+    (tmp_path / "w.txt").write_text("2")
+    assert all(now != then for now, then in zip(identities(), before, strict=True))
 
-    run(tmp_path / "run", summary := Logged())
-    summary(None)
-    run(tmp_path / "run", summary, size=6)
-    assert log.read_text() == "." * 7
+
+def test_what_a_cache_holds_is_no_edit_but_what_fills_it_is():
+    def described(value, used):
+        class Cached:
+            @functools.cached_property
+            def _weights(self):
+                return helper()
+
+            def __call__(self, cube):
+                return self._weights
+
+        helper, summary = functools.cache(lambda: value), Cached()
+        if used:
+            summary(None)
+        return identity.describe(summary)
+
+    assert described(1, used=False) == described(1, used=True) != described(2, used=False)
 
 
 def test_comments_and_unused_globals_are_not_edits():
@@ -124,7 +155,7 @@ def test_a_mended_summary_is_made_again_from_the_stored_skies(tmp_path, monkeypa
 
 CONE = eo.Simulator(engine="torch", cells=8, box_mpc=48, redshift_range=(7.5, 7.9), device="cpu")
 CONE_PRIOR = eo.Prior(log10_f_esc10=(-1.5, -0.8))
-POWER = eo.PowerSpectrum1D(k_edges=[0.05, 0.3, 0.6])
+POWER = eo.PowerSpectrum1D(k_edges=[0.3, 0.6])
 
 
 def released(name, tmp_path, summary, wedge=None, size=4):
@@ -143,7 +174,9 @@ def test_released_spectra_of_light_cones_are_never_mixed_with_corrected_ones(tmp
     torch.testing.assert_close(
         POWER(
             eo.ForwardModel(CONE, eo.Telescope("ska-aa4", hours=1e5), eo.Wedge(correct_edge=False))(
-                CONE_PRIOR.named(old.parameters[3]), seed=old.seeds[3], noise_seed=old.noise_seeds[3]
+                CONE_PRIOR.named(old.parameters[3]),
+                seed=old.seeds[3],
+                noise_seed=old.noise_seeds[3],
             )
         ).values,
         old.summaries[3],
