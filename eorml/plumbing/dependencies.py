@@ -12,7 +12,7 @@ import logging
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import PathFinder
@@ -234,6 +234,7 @@ def _state(thing: Any) -> dict[str, Any]:
     if isinstance(recipe, str):
         return {"name": recipe}
     _, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+    state = {} if state is None else state
     named = state if isinstance(state, dict) else {"state": state}
     return {"arguments": [arguments, list(items or ()), list(pairs or ())]} | {
         str(name): value

@@ -99,16 +99,17 @@ def test_a_gpus_batch_follows_its_free_memory(gpu, monkeypatch):
 
 def test_a_simulator_for_sbi_gives_every_row_its_own_sky():
     def make():
-        return eo.ForwardModel(SKY).as_simulator(PRIOR, eo.Moments(), seed=0)
+        prior = eo.Prior(log10_f_star10=(-2, -1))
+        return eo.ForwardModel(SKY).as_simulator(prior, eo.Moments(), seed=0)
 
-    simulate, theta = make(), torch.full((3, 1), -1.0)
+    simulate, theta = make(), torch.full((3, 1), -1.3)
     copies = [pickle.loads(pickle.dumps(simulate)) for _ in range(2)]
     x = torch.cat([one(theta) for one in (simulate, simulate, *copies)])
     assert x.dtype == torch.float32 and x.shape == (12, 3) and len(x[:, 0].unique()) == 12
     assert torch.equal(make()(theta.numpy()), x[:3]) and torch.equal(make()(theta[0]), x[0])
     direct = eo.Moments()(SKY({"log10_f_esc10": -1.0}, seed=1)).values[0]
     assert x[:, 0].min() / 2 < direct < 2 * x[:, 0].max()
-    assert simulate(torch.tensor([[-1.0], [1e9]])).isnan().any(1).tolist() == [False, True]
+    assert simulate(torch.tensor([[-1.3], [5.0]])).isnan().any(1).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("where", ["summary", "step"])
