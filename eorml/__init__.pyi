@@ -62,7 +62,7 @@ from .summaries.bispectrum import Bispectrum as Bispectrum
 from .summaries.combined import After as After
 from .summaries.combined import Concatenate as Concatenate
 from .summaries.maps import Maps as Maps
-from .summaries.morphology import BubbleSizes as BubbleSizes
+from .summaries.bubbles import BubbleSizes as BubbleSizes
 from .summaries.morphology import MinkowskiFunctionals as MinkowskiFunctionals
 from .summaries.morphology import Moments as Moments
 from .summaries.power import CrossPower as CrossPower

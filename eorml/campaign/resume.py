@@ -18,7 +18,7 @@ from eorml.plumbing import files
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.identity import differences, fingerprint, lacks_uses
 
-MENDED = re.compile(r"  (steps|summary)\b.*\.(version|correct_edge): ")
+MENDED = re.compile(r"(  (?:steps|summary)\b[^:]*\.)(version|correct_edge): ")
 
 
 def require_same(folder: Path, stored: Any, wanted: Any) -> None:
@@ -36,8 +36,7 @@ def usable_shards(dispatch: Dispatch) -> list[store.Shard]:
     intact = dispatch.workers.map(store.Shard.intact, found)
     shards = store.without_overlaps(shard for shard in found if intact[shard])
     stored = migrated(shards[0].description(), shards) if shards else job.settings
-    changed = list(differences(stored, job.settings))
-    if changed and all(map(MENDED.match, changed)):
+    if _differ_only_by_mends(stored, job.settings):
         _set_aside(shards, stored)
         shards = []
     else:
@@ -51,6 +50,16 @@ def usable_shards(dispatch: Dispatch) -> list[store.Shard]:
         # The first file speaks for the campaign, and from now on says what the code uses.
         shards[:1] = store.cut(shards[0], [range(shards[0].start, shards[0].stop)], job.settings)
     return shards
+
+
+def _differ_only_by_mends(stored: Any, wanted: Any) -> bool:
+    """Whether each difference is the version of a step or summary, or a key that it has gained."""
+    changed = list(differences(stored, wanted))
+    mended = tuple(match[1] for match in map(MENDED.match, changed) if match)
+    return bool(mended) and all(
+        MENDED.match(line) or (line.startswith(mended) and ": stored null," in line)
+        for line in changed
+    )
 
 
 def _set_aside(shards: list[store.Shard], settings: dict[str, Any]) -> None:

@@ -91,10 +91,11 @@ def record(section, results):
         "kymatio",
         "scikit-image",
     )
-    content["machine"] = (
-        f"{cpu.split(': ')[1]}, {os.cpu_count()} cores, Python {platform.python_version()}"
-    )
-    content["versions"] = {name: version(name) for name in libraries}
+    if not section.endswith("cuda"):  # A GPU's figures may come from another machine.
+        content["machine"] = (
+            f"{cpu.split(': ')[1]}, {os.cpu_count()} cores, Python {platform.python_version()}"
+        )
+        content["versions"] = {name: version(name) for name in libraries}
     content[section] = results
     path.write_text(json.dumps(content, indent=1) + "\n")
     print(section, json.dumps(results, indent=1), flush=True)
