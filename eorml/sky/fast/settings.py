@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ from astropy.cosmology import FLRW
 from torch import Tensor
 
 from eorml.cosmology import planck
-from eorml.plumbing.errors import InputError, unknown
-from eorml.sky.fast.tables import COSMOLOGY, Tables, tables_for
+from eorml.plumbing.errors import InputError, RangeError, unknown
+from eorml.sky.fast.tables import COSMOLOGY, Tables, tables_for, with_atomic_data
 from eorml.sky.haloes import log10_turnover_floor
 from eorml.sky.parameters import OURS, canonical
 from eorml.sky.ranges import Range, require_consistent
@@ -37,7 +37,21 @@ NUMERICS = {
     "ZPRIME_STEP_FACTOR": 1.02,
     "MAX_DVDR": 0.2,
 }
-NARROWER = {"M_TURN": Range(6, 12), "ION_Tvir_MIN": Range(3, 7)}
+NARROWER = {
+    "M_TURN": Range(6, 12),
+    "ION_Tvir_MIN": Range(3, 7),
+    "L_X": Range(0, 45),
+    "NU_X_THRESH": Range(100),
+    "X_RAY_SPEC_INDEX": Range(-5, 10),
+    "NU_X_BAND_MAX": Range(100, above=True),
+    "NU_X_MAX": Range(1000, 1e5),
+    "Z_HEAT_MAX": Range(10, 60),
+    "N_STEP_TS": Range(2, 200),
+    "R_MAX_TS": Range(0, 1500, above=True),
+    "CLUMPING_FACTOR": Range(0, above=True),
+    "ALPHA_UVB": Range(0, above=True),
+    "Y_He": Range(0.01, 0.5),
+}
 """Where this engine's tables span less than the `ranges.RANGES` of both engines."""
 
 
@@ -75,6 +89,7 @@ class Inputs:
     """Those that can vary within a batch, in the order of its columns."""
     shared: Values
     """Those that can only be fixed. The cosmology and `DIM` always can."""
+    spin_temperature: bool = False
 
     def resolved(self, values: Values) -> dict[str, Any]:
         """Every input that the engine reads, with `values` in place of the template's."""
@@ -103,6 +118,9 @@ class Inputs:
             NARROWER.get(name, Range()).require(name, column, "the torch engine's range,")
             sources[:, index] = column
         settings = _settings(self, request, tuple(sorted(given.items())), tables)
+        if self.spin_temperature:
+            thresholds = sources[:, list(self.sources).index("NU_X_THRESH")]
+            _require_x_rays(request, settings.inputs, thresholds.max())
         return settings, torch.from_numpy(sources)
 
     def require_known(self, request: Request, name: str) -> None:
@@ -121,6 +139,38 @@ CONST_ZETA = Inputs(
     {"HII_EFF_FACTOR": 30.0, "M_TURN": 8.7, "ION_Tvir_MIN": 4.69897},
     NUMERICS | {"M_MIN_in_Mass": True},
 )
+PARK19 = Inputs(
+    SOURCES | {"t_STAR": 0.5, "L_X": 40.5, "NU_X_THRESH": 500.0, "X_RAY_SPEC_INDEX": 1.0},
+    NUMERICS
+    | {
+        "R_BUBBLE_MAX": 50.0,
+        "USE_CMB_HEATING": False,
+        "USE_LYA_HEATING": False,
+        "Z_HEAT_MAX": 35.0,
+        "N_STEP_TS": 40,
+        "R_MAX_TS": 500.0,
+        "NU_X_BAND_MAX": 2000.0,
+        "NU_X_MAX": 10000.0,
+        "CLUMPING_FACTOR": 2.0,
+        "ALPHA_UVB": 5.0,
+        "Y_He": 0.24,
+    },
+    spin_temperature=True,
+)
+LATEST = replace(PARK19, shared={**PARK19.shared, "USE_CMB_HEATING": True, "USE_LYA_HEATING": True})
+
+
+def _require_x_rays(request: Request, values: Values, threshold_ev: float) -> None:
+    band, hardest = values["NU_X_BAND_MAX"], values["NU_X_MAX"]
+    if band > hardest:
+        raise RangeError(f"NU_X_BAND_MAX = {band:g} eV must not exceed NU_X_MAX = {hardest:g} eV")
+    if threshold_ev >= band:
+        raise RangeError(
+            f"e0_ev = {threshold_ev:g} must be below NU_X_BAND_MAX = {band:g} eV, the top of the "
+            "band in which the X-ray luminosity is given"
+        )
+    if values["R_MAX_TS"] <= request.cell_mpc:
+        raise RangeError(f"R_MAX_TS must exceed a cell, {request.cell_mpc:.3g} Mpc; raise it")
 
 
 @lru_cache(maxsize=64)
@@ -144,8 +194,9 @@ def _settings(
     if values["R_BUBBLE_MAX"] > request.box_mpc / 3:
         raise request.too_small(values["R_BUBBLE_MAX"])
     require_consistent(request, values)
+    cosmological = tables_for(tuple((name, values[name]) for name in COSMOLOGY), tables)
     return Settings(
-        tables_for(tuple((name, values[name]) for name in COSMOLOGY), tables),
+        with_atomic_data(cosmological) if inputs.spin_temperature else cosmological,
         int(refinement),
         values["R_BUBBLE_MAX"],
         values["R_BUBBLE_MIN"],

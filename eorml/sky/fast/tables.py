@@ -1,9 +1,10 @@
-"""The linear power spectrum, σ(M) and growth that the engine takes from 21cmFAST."""
+"""The linear power spectrum, σ(M), growth and atomic data that the engine takes from 21cmFAST."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
+from dataclasses import asdict, fields
+from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from scipy.interpolate import CubicSpline
 from eorml.cosmology import HUBBLE, OMEGA_B, OMEGA_M
 from eorml.plumbing import files
 from eorml.plumbing.errors import InputError
+from eorml.sky.fast.atomic import AtomicData
 from eorml.sky.request import Request
 
 DEFAULT_FILE = Path(__file__).with_name("planck18.h5")
@@ -64,6 +66,11 @@ class Tables:
         tensors = {name: torch.from_numpy(values) for name, values in self.arrays.items()}
         files.save_tensors(path, "tables", {"inputs": self.inputs}, {"tables": tensors})
 
+    @cached_property
+    def atomic(self) -> AtomicData:
+        """What spin temperature needs. Only tables from `with_atomic_data` hold it."""
+        return AtomicData(*(self.arrays[field.name] for field in fields(AtomicData)))
+
     def power(self, k: ArrayLike) -> np.ndarray:
         """P(k) at z = 0 in Mpc³, for k in 1/Mpc."""
         return np.exp(self._power(np.log(k)))
@@ -91,3 +98,11 @@ def tables_for(cosmology: tuple[tuple[str, Any], ...], path: Path | None) -> Tab
     if path:
         raise InputError(f"{path} holds tables for {differing}; put those values in `fixed`")
     return Tables.from_21cmfast(wanted)
+
+
+@lru_cache(maxsize=8)
+def with_atomic_data(tables: Tables) -> Tables:
+    """The same tables, with the atomic data of the installed 21cmFAST if they have none."""
+    if all(field.name in tables.arrays for field in fields(AtomicData)):
+        return tables
+    return Tables(tables.inputs, tables.arrays | asdict(AtomicData.from_21cmfast()))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from eorml.cube import Cube
 from eorml.plumbing.errors import InputError
+from eorml.sky.fast.dawn import engine as dawn
 from eorml.sky.fast.engine import ExcursionSet
-from eorml.sky.fast.settings import CONST_ZETA, SIMPLE, Inputs, Settings
+from eorml.sky.fast.settings import CONST_ZETA, LATEST, PARK19, SIMPLE, Inputs, Settings
 from eorml.sky.fast.sources import ConstantEfficiency, PowerLaws
 from eorml.sky.parameters import Physics
 from eorml.sky.request import Request
@@ -55,6 +56,8 @@ TEMPLATES = {
     "const-zeta": Template(
         CONST_ZETA, ExcursionSet(ConstantEfficiency), Physics(constant_efficiency=True)
     ),
+    "Park19": Template(PARK19, dawn, Physics(spin_temperature=True, recombinations=True)),
+    "latest": Template(LATEST, dawn, Physics(spin_temperature=True, recombinations=True)),
 }
 
 

@@ -1,0 +1,1 @@
+"""Cosmic dawn: spin temperature, X-rays and recombinations, integrated over redshift."""

@@ -1,0 +1,139 @@
+"""The sources in each shell, as 21cmFAST 4.1 finds them.
+
+A shell forms stars as the whole sphere inside it does: the node's density is smoothed over that
+sphere and scaled back to the shell's redshift. Neighbouring shells are then so alike that only
+some are worked out, and the rest interpolated.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from eorml import fourier
+from eorml.sky.fast import collapse
+from eorml.sky.fast.dawn.background import Background
+from eorml.sky.fast.dawn.matter import CACHED_NODES, Box, Moment
+from eorml.sky.fast.dawn.radiation import Surroundings
+from eorml.sky.fast.dawn.shells import Shells, radii_mpc, shells_at, top_hats
+from eorml.sky.fast.dawn.sources import MASS_NODES, Yields
+from eorml.sky.ranges import CELL_RADIUS
+
+LEVELS = 256
+STRIDE = 2
+WIDEST_MPC = 200.0
+"""A wider sphere has the haloes of this one, as both have hardly any variance of their own."""
+
+
+class Spheres(Surroundings):
+    def __init__(self, box: Box, sources: Tensor, t_star: Tensor) -> None:
+        self.box, self.t_star = box, t_star
+        self.stars = Yields.of_stars(box.settings, sources, _chosen(box).grid)
+
+    def visit(self, node: Moment) -> None:
+        """Nothing is remembered from node to node."""
+
+    def star_formation(self, shells: Shells) -> Tensor:
+        hubble = Background.of(self.box.settings).hubble(shells.redshifts)
+        return self.stars.mean(shells.redshifts) * hubble / self.t_star[:, None]
+
+    def summed(self, node: Moment, shells: Shells, weights: Tensor) -> Tensor:
+        haloes, masses, _ = _tables(self.box, node.redshift)
+        histograms, entries = node.shared("spheres", lambda: _entries(node))
+        stars = self.stars.regional(haloes, node.redshift)
+        # 21cmFAST fixes the mean of the stellar share, not that of the star formation.
+        relative = masses * stars / (stars * histograms).sum(-1, keepdim=True)
+        own_weights = (weights @ _chosen(self.box).interpolation).permute(2, 0, 1)
+        rows, sums = weights.shape[:2]
+        # (shells, levels, rows, sums)
+        terms = (
+            relative.clamp_(1e-12, 1e12).mT.contiguous()[..., None]
+            * own_weights.contiguous()[:, None]
+        )
+        if histograms.shape[1] > 1:
+            apart = terms.movedim(2, 0).reshape(-1, sums)
+            return embedding_bag(entries, apart, mode="sum").view(rows, -1, sums).mT
+        # Rows that share a seed read the same entries, so their terms stand side by side.
+        together = terms.reshape(-1, rows * sums)
+        return embedding_bag(entries, together, mode="sum").T.unflatten(0, (rows, sums))
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    """The shells that are worked out."""
+
+    shells: list[int]
+    grid: collapse.Scales
+    interpolation: Tensor
+    """(all shells, these shells)"""
+    windows: Tensor
+    """(these shells, x, y, z / 2)"""
+
+
+@lru_cache(maxsize=1)
+def _chosen(box: Box) -> _Chosen:
+    radii = radii_mpc(box)
+    every = np.arange(len(radii))
+    shells = np.unique([0, *every[1::STRIDE], every[-1]])
+    grid = collapse.scales_at(box.settings.tables, radii[shells].clip(max=WIDEST_MPC), MASS_NODES)
+    interpolation = np.column_stack([np.interp(every, shells, one) for one in np.eye(len(shells))])
+    windows, squared_modes = top_hats(box, radii[shells])
+    # The first shell is the cell itself, unless rounding makes 21cmFAST take it to be larger.
+    side = np.float32(box.side_mpc)
+    if CELL_RADIUS * float(side) / box.cells <= CELL_RADIUS * float(side / np.float32(box.cells)):
+        windows[0] = 1
+    by_mode = box.tensor(windows).float()[:, squared_modes]
+    return _Chosen(shells.tolist(), grid, box.tensor(interpolation).float(), by_mode)
+
+
+@lru_cache(maxsize=CACHED_NODES)
+def _tables(box: Box, redshift: float) -> tuple[collapse.Haloes, Tensor, np.ndarray]:
+    """Each shell's haloes, the 1 + δ of each level, and its growth factor over the node's."""
+    tables, chosen = box.settings.tables, _chosen(box)
+    growth = np.array([tables.growth(z) for z in shells_at(box, redshift).centres[chosen.shells]])
+    haloes = collapse.haloes_in(tables, chosen.grid, growth, box.device, LEVELS - 1)
+    masses = 1 + haloes.lowest[:, None] + haloes.span[:, None] * np.linspace(0, 1, LEVELS)
+    return haloes, box.tensor(masses[:, None]).float(), growth / tables.growth(redshift)
+
+
+@dataclass(frozen=True)
+class _Smoothed:
+    levels: Tensor
+    """(seeds, cells, shells), uint8: the nearest entry of each shell's table."""
+    histograms: Tensor
+    """(shells, seeds, levels)"""
+
+    @property
+    def nbytes(self) -> int:
+        return self.levels.nbytes + self.histograms.nbytes
+
+
+def _entries(node: Moment) -> tuple[Tensor, Tensor]:
+    """The histograms, and each cell's places in a table of (seeds, shells, levels)."""
+    smoothed = node.matter.kept(("spheres", node.redshift), lambda: _smooth(node))
+    seeds, _, shells = smoothed.levels.shape
+    starts = torch.arange(seeds * shells, dtype=torch.int32, device=node.density.device) * LEVELS
+    entries = smoothed.levels.int().add_(starts.view(seeds, 1, shells))
+    return smoothed.histograms, entries.flatten(0, 1)
+
+
+def _smooth(node: Moment) -> _Smoothed:
+    box, density = node.matter.box, node.density
+    windows, (haloes, _, growth) = _chosen(box).windows, _tables(box, node.redshift)
+    levels = density.new_empty(len(density), len(windows), box.cells**3, dtype=torch.uint8)
+    # A histogram for each plane keeps a GPU's threads from queueing at the same bins.
+    counts = density.new_zeros(len(windows), len(density), box.cells, LEVELS)
+    spectrum = torch.fft.rfftn(density, dim=fourier.SPACE, norm="forward")
+    for shell, (window, lowest, span) in enumerate(
+        zip(windows, haloes.lowest, haloes.span, strict=True)
+    ):
+        field = torch.fft.irfftn(spectrum * window, density.shape[1:], fourier.SPACE, "forward")
+        per_density = (LEVELS - 1) / span
+        field.clamp_(min=-1).mul_(growth[shell] * per_density).add_(0.5 - lowest * per_density)
+        level = field.clamp_(0, LEVELS - 1).long().flatten(2)
+        levels[:, shell] = level.flatten(1)
+        counts[shell].scatter_add_(2, level, field.new_ones(1).expand_as(level))
+    return _Smoothed(levels.mT.contiguous(), counts.sum(2) / box.cells**3)
