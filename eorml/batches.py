@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 OBSERVING_COPIES = 12  # Of a cube, at the peak of the telescope, wedge and summaries.
 GPU_SHARE = 0.5  # Of the free memory that one batch may fill.
 MOST_ROWS = 1024
-CPU_VOXELS = 2**19  # A CPU observes this many at a time, which its cache can hold.
+CPU_VOXELS = 2**21  # A CPU observes this many at a time, which its cache can hold.
 MACHINE_FAULT = re.compile(
     r"out of memory|alloc\w* memory|memory alloc|bad_alloc|ALLOC_FAILED|CUDA|CUBLAS|CUFFT|CUDNN",
     re.IGNORECASE,

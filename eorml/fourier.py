@@ -25,6 +25,15 @@ def wavenumbers(size: int, cell_mpc: float, *, half: bool = False) -> Tensor:
     return mode_numbers(size, half=half).double() * (2 * math.pi / (size * cell_mpc))
 
 
+def real_waves(size: int) -> tuple[Tensor, Tensor]:
+    """The orthonormal rows 1, cos x, sin x, cos 2x, ... over an axis, after their mode numbers."""
+    rows = torch.arange(size)
+    numbers = (rows + 1) // 2
+    phase = 2 * math.pi / size * numbers[:, None] * rows.double()
+    waves = torch.where(((rows % 2 == 0) & (rows > 0))[:, None], phase.sin(), phase.cos())
+    return numbers, waves / waves.norm(dim=1, keepdim=True)
+
+
 def cylindrical(geometry: Geometry) -> tuple[Tensor, Tensor]:
     """k⊥ of shape (x, y, 1) and k∥ of shape (slices // 2 + 1,)."""
     x, y, slices = geometry.shape

@@ -127,11 +127,13 @@ def edge_response(geometry: Geometry, window: Tensor | None = None) -> Tensor | 
     waves[:, start : start + slices] = torch.fft.rfft((window / window.norm()).diag(), dim=0)
     response = torch.ones(x, y, len(waves))
     for wedge in wedges:
-        rolling = _rolling(wedge, cone, waves.device, torch.float32)
-        half = torch.ones(x * (y // 2 + 1), len(waves))
-        half[rolling.columns] = rolling.response(waves)
-        whole = half.view(x, -1, len(waves))[:, fourier.mode_numbers(y).abs()]
-        response *= whole.where(wedge.kept_modes(geometry), 1)
+        found = _rolling(wedge, cone, waves.device, torch.float32).response(waves)
+        # Modes past the last wave are removed, so any value serves for them.
+        i, j = (
+            (2 * fourier.mode_numbers(size).abs()).clamp(max=count - 1)
+            for size, count in zip((x, y), found.shape, strict=False)
+        )
+        response *= found[i[:, None], j].where(wedge.kept_modes(geometry), 1)
     return response
 
 
@@ -153,45 +155,44 @@ def _mask(wedge: Wedge, grid: Geometry, device: torch.device, dtype: torch.dtype
 class _Rolling:
     """Tapers overlapping windows, filters each at its own redshift, and adds them back up."""
 
-    columns: Tensor
-    """The sky modes, flattened from `rfft2`, that keep any k∥; a few percent of them."""
+    across: tuple[Tensor, Tensor]
+    """For each sky axis, the real waves that keep any k∥. They are few, so no FFT is needed."""
     windows: Tensor
     """(windows, length) slices, mirrored past the cone's ends so that they add no step."""
     taper: Tensor
     masks: Tensor
-    """(columns, windows, length)"""
+    """(x waves, y waves, windows, length // 2 + 1)"""
     shares: Tensor
     """(windows, length) weights with which windows add up to the cone."""
 
     def apply(self, sky: Tensor) -> Tensor:
-        x, y, slices = sky.shape[-3:]
-        modes = torch.fft.rfft2(fourier.as_channels(sky)).flatten(-2)
-        frames = self._spectra(modes[..., self.columns].mT)
-        frames = torch.fft.ifft(frames * self.masks) * self.shares
-        lines = frames.new_zeros(*frames.shape[:-2], slices)
-        lines.index_add_(-1, self.windows.flatten(), frames.flatten(-2))
-        modes = torch.zeros_like(modes)
-        modes[..., self.columns] = lines.mT
-        return fourier.from_channels(torch.fft.irfft2(modes.unflatten(-1, (x, -1)), (x, y)))
+        x_waves, y_waves = self.across
+        lines = y_waves @ (x_waves @ sky.flatten(-2)).unflatten(-1, sky.shape[-2:])
+        frames = torch.fft.irfft(self._spectra(lines) * self.masks).mul_(self.shares)
+        lines = _overlap_added(frames, sky.shape[-1])
+        return (x_waves.T @ (y_waves.T @ lines).flatten(-2)).view(sky.shape)
 
     def _spectra(self, lines: Tensor) -> Tensor:
-        """(..., windows, length) from (..., slices)."""
-        frames = lines[..., self.windows]
+        """(..., windows, length // 2 + 1) from (..., slices)."""
+        frames = lines.index_select(-1, self.windows.flatten()).unflatten(-1, self.windows.shape)
         # Without its mean, a window's k∥ = 0 cannot leak through the taper.
         frames = frames - (frames * (self.taper / self.taper.sum())).sum(-1, keepdim=True)
-        return torch.fft.fft(frames * self.taper)
+        return torch.fft.rfft(frames * self.taper)
 
     def response(self, waves: Tensor) -> Tensor:
-        """(columns, waves): the variance of filtered white noise along each unit vector of `waves`.
+        """(x waves, y waves, waves): filtered white noise's variance along each unit vector.
 
-        The filter is a sum of one outer product for each mode of each window. A column nearer
-        k⊥ = 0 keeps all that a farther one does, so one running sum serves every column.
+        The filter is a sum of one outer product for each mode of each window. A lower k⊥ keeps
+        all the modes that a higher one does, so one running sum serves every k⊥.
         """
         near = (waves.abs().sum(0)[self.windows] * self.shares).any(1)
         slices = self.windows[near].unique()
-        reads = self._spectra(torch.eye(waves.shape[1])[slices])[:, near].flatten(1).T
+        reads = self._spectra(torch.eye(waves.shape[1])[slices])[:, near]
+        negative = fourier.mode_numbers(len(self.taper)) < 0
+        half = fourier.mode_numbers(len(self.taper)).abs()
+        reads = reads[..., half].conj().where(negative, reads[..., half]).flatten(1).T
         writes = torch.fft.ifft(waves[:, self.windows[near]] * self.shares[near]).flatten(1)
-        masks = self.masks[:, near].flatten(1)
+        masks = self.masks[:, :, near][..., half].flatten(2).flatten(0, 1)
         order = masks.sum(0).argsort(descending=True)
         reads, writes = reads[order], writes[:, order]
         counts, level_of_column = masks.sum(1).long().unique(return_inverse=True)
@@ -199,12 +200,23 @@ class _Rolling:
         for done, count in pairwise([0, *counts.tolist()]):
             matrix.addmm_(writes[:, done:count], reads[done:count])
             levels.append(torch.view_as_real(matrix).flatten(1).norm(dim=1).square())
-        return torch.stack(levels)[level_of_column]
+        return torch.stack(levels)[level_of_column].unflatten(0, self.masks.shape[:2])
+
+
+def _overlap_added(frames: Tensor, slices: int) -> Tensor:
+    """(..., slices) from (..., windows, length), where the first window starts three hops early."""
+    *batch, windows, length = frames.shape
+    hops = frames.unflatten(-1, (OVERLAP, -1))
+    total = frames.new_zeros(*batch, windows + OVERLAP - 1, length // OVERLAP)
+    for hop in range(OVERLAP):
+        total[..., hop : hop + windows, :] += hops[..., hop, :]
+    start = length - length // OVERLAP
+    return total.flatten(-2)[..., start : start + slices]
 
 
 @lru_cache(maxsize=4)
 def _rolling(wedge: Wedge, grid: Geometry, device: torch.device, dtype: torch.dtype) -> _Rolling:
-    _, y, slices = grid.shape
+    slices = grid.shape[2]
     hop = max(2, min(round(wedge.window_mpc / grid.cell_mpc), slices) // OVERLAP)
     length = hop * OVERLAP
     centres = torch.arange(-hop, slices + 2 * hop, hop)
@@ -213,13 +225,19 @@ def _rolling(wedge: Wedge, grid: Geometry, device: torch.device, dtype: torch.dt
 
     redshifts = np.array(grid.redshifts)[centres.clamp(0, slices - 1)]
     slopes = torch.from_numpy(wedge.slope(redshifts, grid.cosmology))
-    edges = wedge.edge(fourier.cylindrical(grid)[0][:, : y // 2 + 1].reshape(-1, 1), slopes)
-    k_par = fourier.wavenumbers(length, grid.cell_mpc).abs()
-    columns = (edges.amin(1) < k_par.max()).nonzero().flatten()
-    _require_modes(masks := k_par > edges[columns, :, None], grid)
+    k_par = fourier.wavenumbers(length, grid.cell_mpc, half=True)
+    across, k = [], []
+    for size in grid.shape[:2]:
+        numbers, waves = fourier.real_waves(size)
+        wavenumbers = numbers.double() * (2 * math.pi / (size * grid.cell_mpc))
+        used = wedge.edge(wavenumbers, float(slopes.min())) < k_par[-1]
+        across.append(waves[used].to(device, dtype))
+        k.append(wavenumbers[used])
+    edges = wedge.edge(k[0][:, None].hypot(k[1])[..., None], slopes)
+    _require_modes(masks := k_par > edges[..., None], grid)
 
     taper = torch.blackman_window(length, dtype=torch.float64)
     shares = taper * ((unbounded >= 0) & (unbounded < slices))
     shares /= windows.flatten().bincount((shares * taper).flatten())[windows]
     floats = (tensor.to(device, dtype) for tensor in (taper, masks, shares))
-    return _Rolling(columns.to(device), windows.to(device), *floats)
+    return _Rolling((across[0], across[1]), windows.to(device), *floats)
