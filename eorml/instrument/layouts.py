@@ -1,19 +1,19 @@
 """Antenna positions and sensitivities: the presets, and users' files."""
 
 import hashlib
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from astropy import units
-from astropy.coordinates import EarthLocation
 
 from eorml.cosmology import LIGHT_SPEED_KM_S
 from eorml.plumbing.errors import InputError
-from eorml.plumbing.textfiles import TextTable, read_table
+from eorml.plumbing.textfiles import Column, Table, read_table, scales
 
 Coordinates = Literal["enu", "ecef", "lonlat"]
 
@@ -26,11 +26,20 @@ SKA_FILES = {
     "ska-aastar": "skalow_AAstar_layout.txt",
     "ska-2016": "SKA1_LowConfig_Sept2016.dat",
 }
-METRES = {"m": 1.0, "metres": 1.0, "meters": 1.0, "km": 1e3}
-DEGREES = {"deg": 1.0, "degrees": 1.0, "rad": 180 / np.pi}
-MEGAHERTZ = {"hz": 1e-6, "khz": 1e-3, "mhz": 1.0, "ghz": 1e3}
-JANSKYS = {"jy": 1.0, "kjy": 1e3}
 PRESETS = (*SKA_FILES, "hera-350")
+STEEPEST_GROUND_DEG, LEVEL_WITHIN_M = 10, 10
+
+METRES = scales(units.m, units.km, units.cm, units.mm) | {"metre": 1.0, "metres": 1.0}
+METRES |= dict.fromkeys(("ft", "feet", "miles", "wavelengths", "ns"))
+DEGREES = scales(units.deg, units.rad) | {"°": 1.0}
+EAST, NORTH = Column("e|east|easting", METRES), Column("n|north|northing", METRES)
+UP, HEIGHT = Column("u|up|height", METRES), Column("h|height|alt|altitude|elevation", METRES)
+LONGITUDE, LATITUDE = Column("lon|long|longitude", DEGREES), Column("lat|latitude", DEGREES)
+X, Y, Z = (Column(axis, METRES) for axis in "xyz")
+DIAMETER = Column("diam|diameter|aperture", METRES)
+FREQUENCY = Column("freq|frequency|nu|f|mhz", scales(units.MHz, units.Hz, units.kHz, units.GHz))
+SEFD = Column("sefd", scales(units.Jy, units.kJy) | {"mjy": None})
+CASA_FRAMES: dict[str, Coordinates] = {"LOC": "enu", "XYZ": "ecef"}
 
 
 @dataclass(frozen=True)
@@ -98,65 +107,150 @@ def _hera() -> Array:
     return Array(positions.to_value("m"), -30.7215, dish_m, sefd, drifts=True)
 
 
+def read_array(
+    path: Path,
+    coordinates: Coordinates | None,
+    *,
+    latitude_deg: float | None,
+    aperture_m: float | None,
+    sefd: np.ndarray | None,
+    drifts: bool | None,
+) -> Array:
+    """The array of an antenna file. The settings fill in what it leaves out, and must agree."""
+    table = read_table(path, EAST, NORTH, UP, LONGITUDE, LATITUDE, X, Y, Z)
+    if table.stated("coordsys") and not table.find(X, Y, Z):  # CASA's columns need no header.
+        table = replace(table, titles=["x", "y", "z", "diam"][: table.width])
+    positions, latitude = _positions(table, coordinates)
+    latitude = _latitude_in_notes(table) if latitude is None else latitude
+    latitude_deg = _setting(table, "latitude_deg", latitude, latitude_deg, within=0.5)
+    aperture_m = _setting(table, "aperture_m", _diameters(table), aperture_m, within=0.5)
+    if sefd is None:
+        raise InputError("sefd is missing; an antenna file needs it")
+    if abs(latitude_deg) > 90 or aperture_m <= 0:
+        raise InputError(f"{path}: give a latitude within ±90°, and positive diameters")
+    return Array(positions, latitude_deg, aperture_m, sefd, bool(drifts))
+
+
 def read_antennas(path: Path, coordinates: Coordinates | None) -> tuple[np.ndarray, float | None]:
     """East-north-up positions in metres, and the latitude if the file tells it."""
-    table = read_table(path)
-    coordinates, columns = _antenna_columns(table, coordinates)
-    values = table.numbers(list(columns)) * list(columns.values())
+    return _positions(read_table(path, EAST, NORTH, UP, LONGITUDE, LATITUDE, X, Y, Z), coordinates)
+
+
+def _setting(table: Table, name: str, stated: Any, given: float | None, within: float) -> float:
+    """One value for the array, where the file may state one for each antenna."""
+    if stated is None:
+        if given is None:
+            raise InputError(f"{name} is missing; an antenna file needs it")
+        return given
+    low, high = float(np.min(stated)), float(np.max(stated))
+    span = f"{low:g}" if low == high else f"{low:g} to {high:g}"
+    if given is None and low != high:
+        raise InputError(f"{table.path} gives {span} for {name}; set one value for the array")
+    if given is not None and not low - within <= given <= high + within:
+        raise InputError(f"{table.path} gives {span} for {name}, not {given:g}; leave that out")
+    return low if given is None else given
+
+
+def _latitude_in_notes(table: Table) -> float | None:
+    if centre := re.fullmatch(r"[-+.\d]+, ?([-+]?\d+(\.\d*)?)", table.stated("cofa") or ""):
+        return float(centre[1])  # CASA's centre of the array, as longitude and latitude.
+    return table.stated_number("lat|latitude|latitude_deg")
+
+
+def _diameters(table: Table) -> np.ndarray | None:
+    column = table.find(DIAMETER)
+    return table.numbers(list(column)) * list(column.values()) if column else None
+
+
+def _positions(table: Table, declared: Coordinates | None) -> tuple[np.ndarray, float | None]:
+    """East-north-up positions in metres, and the latitude if they tell it."""
+    path, (coordinates, columns) = table.path, _columns(table, declared)
+    values = table.measured(columns)
     if not 2 <= len(values) <= MOST_ANTENNAS:
         raise InputError(f"{path} has {len(values)} antennas; eorml takes 2 to {MOST_ANTENNAS}")
+    if repeats := set(range(len(values))) - set(np.unique(values, True, axis=0)[1]):
+        line = list(table.rows)[min(repeats)]
+        raise InputError(f"{path}, line {line} repeats an earlier position; keep one of them")
+    if np.abs(values).max() > 1e8:
+        raise InputError(f"{path} has values larger than the Earth; give positions in metres")
     if coordinates == "lonlat":
         if np.abs(values[:, 1]).max() > 90:
             raise InputError(f"{path} has latitudes beyond 90°; put longitude first, in degrees")
         return _from_lonlat(values)
     if len(set(columns.values())) > 1:
         raise InputError(f"{path}: its positions are in different units; give all the same")
-    on_earth = np.abs(np.linalg.norm(values, axis=1) - 6.37e6) < 1e5
-    if coordinates == "enu":
-        if on_earth.all():
-            raise InputError(f"{path} holds Earth-centred positions; set coordinates = 'ecef'")
-        return np.pad(values, ((0, 0), (0, 3 - len(columns)))), None
-    if coordinates == "ecef" and not on_earth.all():
+    values = np.pad(values, ((0, 0), (0, 3 - len(columns))))
+    on_earth = (np.abs(np.linalg.norm(values, axis=1) - 6.37e6) < 1e5).all()
+    if on_earth and coordinates == "enu":
+        raise InputError(f"{path} holds Earth-centred positions; set coordinates = 'ecef'")
+    if on_earth:
+        return _from_ecef(values)
+    if coordinates == "ecef":
         raise InputError(f"{path} has positions off the Earth's surface; give whole XYZ in metres")
-    if not on_earth.all():
+    if (slope := _slope_deg(values)) > STEEPEST_GROUND_DEG:
+        raise InputError(
+            f"{path}: the ground would slope by {slope:.0f}°, so these are not east, north and up. "
+            "If they are Earth-centred offsets, like pyuvdata's, add the XYZ of the array's centre"
+        )
+    if coordinates is None:
         raise InputError(
             f"{path} does not say what its columns are; name them E N U or lon lat in a header, "
             "or set coordinates to 'enu' or 'lonlat'"
         )
-    return _from_ecef(values)
+    return values, None
 
 
-def _antenna_columns(
-    table: TextTable, declared: Coordinates | None
+def _slope_deg(positions: np.ndarray) -> float:
+    """Of the plane, or the line, that an array lies along. A few antennas can have any slope."""
+    if len(positions) < 4 or np.ptp(positions[:, 2]) < LEVEL_WITHIN_M:
+        return 0.0
+    _, extents, axes = np.linalg.svd(positions - positions.mean(0), full_matrices=False)
+    rises = axes[:2, 2][extents[:2] > 5 * extents[2]]
+    return float(np.degrees(np.arcsin(min(1, np.linalg.norm(rises)))))
+
+
+def _columns(
+    table: Table, declared: Coordinates | None
 ) -> tuple[Coordinates | None, dict[int, float]]:
-    level = [("e|east|easting", METRES), ("n|north|northing", METRES)]
-    angles = [("lon|long|longitude", DEGREES), ("lat|latitude", DEGREES)]
-    named: list[tuple[Coordinates | None, list[tuple[str, dict[str, float]]]]] = [
-        ("enu", [*level, ("u|up|height", METRES)]),
-        ("enu", level),
-        ("lonlat", [*angles, ("h|height|alt|altitude|elevation", METRES)]),
-        ("lonlat", angles),
-        (declared, [(axis, METRES) for axis in "xyz"]),
+    """The frame of the positions, where the file or the user says it, and their columns."""
+    casa = table.stated("coordsys") or ""
+    frame = CASA_FRAMES.get(casa[:3].upper())
+    if casa and not frame:
+        raise InputError(f"{table.path} has coordsys={casa}; convert it to LOC or XYZ")
+    forms: list[tuple[Coordinates | None, tuple[Column, ...]]] = [
+        ("enu", (EAST, NORTH, UP)),
+        ("enu", (EAST, NORTH, HEIGHT)),
+        ("enu", (EAST, NORTH) if table.find(X) else (EAST, NORTH, Z)),
+        ("enu", (EAST, NORTH)),
+        ("lonlat", (LONGITUDE, LATITUDE, HEIGHT)),
+        ("lonlat", (LONGITUDE, LATITUDE)),
+        (frame, (X, Y, Z)),
     ]
-    for coordinates, patterns in named:
-        if columns := table.find(*patterns):
-            if declared not in (None, coordinates):
-                raise InputError(f"{table.path} has '{coordinates}' columns, not '{declared}'")
-            return coordinates, columns
-    if table.width > 3 or table.header:
-        raise InputError(
-            f"{table.path}: cannot tell which columns hold positions; "
-            "name them E N U, X Y Z or lon lat in a header"
-        )
-    return declared, dict.fromkeys(range(table.width), 1.0)
+    found = ((stated, columns) for stated, wanted in forms if (columns := table.find(*wanted)))
+    stated, columns = next(found, (frame, None))
+    if columns is None:
+        if table.titles or not 2 <= table.width <= 3:
+            raise InputError(
+                f"{table.path}: cannot tell which columns hold positions; "
+                "name them E N U, X Y Z or lon lat in a header"
+            )
+        wanted = (LONGITUDE, LATITUDE, HEIGHT) if declared == "lonlat" else (EAST, NORTH, UP)
+        columns = table.unnamed(*wanted[: table.width])
+    if stated and declared not in (None, stated):
+        raise InputError(f"{table.path} has '{stated}' columns, not '{declared}'")
+    return stated or declared, columns
 
 
 def _from_lonlat(values: np.ndarray) -> tuple[np.ndarray, float]:
+    from astropy.coordinates import EarthLocation  # Slow to import, and seldom needed.
+
     location = EarthLocation.from_geodetic(*values.T)
     return _from_ecef(np.column_stack([axis.to_value("m") for axis in location.geocentric]))
 
 
 def _from_ecef(xyz: np.ndarray) -> tuple[np.ndarray, float]:
+    from astropy.coordinates import EarthLocation
+
     centre = np.median(xyz, axis=0)
     site = EarthLocation.from_geocentric(*centre, unit="m")
     lon, lat = site.lon.rad, site.lat.rad
@@ -169,12 +263,11 @@ def read_sefd(source: Path | float) -> np.ndarray:
     """Rows of frequency in MHz and SEFD in Jy, from a table or from one value for all."""
     if not isinstance(source, Path):
         return np.array([[1.0, source], [1500.0, source]])
-    table = read_table(source)
-    columns = table.find(("freq|frequency|nu|f|mhz", MEGAHERTZ), ("sefd", JANSKYS))
-    if not columns and (table.width != 2 or table.header):
+    table = read_table(source, FREQUENCY, SEFD)
+    columns = table.find(FREQUENCY, SEFD)
+    if not columns and (table.width != 2 or table.titles):
         raise InputError(f"{source}: name its columns freq_mhz and sefd_jy, or give only those two")
-    columns = columns or {0: 1.0, 1: 1.0}
-    values = table.numbers(list(columns)) * list(columns.values())
+    values = table.measured(columns or table.unnamed(FREQUENCY, SEFD))
     values = values[values[:, 0].argsort()]
     if values.min() <= 0 or len(values) < 2 or (np.diff(values[:, 0]) == 0).any():
         raise InputError(f"{source}: give positive values, at two or more distinct frequencies")

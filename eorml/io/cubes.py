@@ -1,53 +1,66 @@
-"""Reading a cube from any of the forms that people keep them in, and writing one."""
+"""Reading a cube from any of the forms that people keep them in, and writing one.
 
-import io
-import json
+Each form's reader is imported when a file needs it, so that commands on small files start quickly.
+"""
+
+import errno
+import re
+import tokenize
 import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
-import h5py
 import numpy as np
+from astropy import units
 from astropy.cosmology import FLRW
-from astropy.io import fits
+from numpy.typing import ArrayLike
 
 from eorml import cosmology as cosmologies
 from eorml.cube import Cube, require_cube
-from eorml.instrument.telescope import Telescope
-from eorml.instrument.wedge import Wedge
+from eorml.geometry import Filter
 from eorml.io import plain
-from eorml.io.fits import read_fits
-from eorml.io.found import Found
-from eorml.io.hdf5 import read_hdf5
+from eorml.io.found import DamagedError, Found, Metadata, agreed
+from eorml.io.ours import contents, filters_of
 from eorml.plumbing import files
-from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
-from eorml.plumbing.identity import describe
-from eorml.plumbing.record import Numbers, Positive, Record
 
-HDF5, FITS = (".h5", ".hdf5", ".hdf"), (".fits", ".fit", ".fits.gz")
-FILTERS = {"Telescope": Telescope, "Wedge": Wedge}
+if TYPE_CHECKING:
+    from astropy.io.fits import Header
+
+HDF5, FITS = (".h5", ".hdf5", ".hdf"), (".fits", ".fit")
+SIGNATURES = {
+    b"\x93NUMPY": "npy",
+    b"PK\x03\x04": "npz",
+    b"\x89HDF\r\n\x1a\n": "hdf5",
+    b"SIMPLE  =": "fits",
+    b"\x1f\x8b\x08": "fits",  # Compressed by gzip.
+}
+NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x19]")
+# What NumPy, h5py and astropy raise when the bytes of a file make no sense.
+DAMAGE = (OSError, EOFError, ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
+BROKEN = (*DAMAGE, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-class Metadata(Record):
-    """What a file may leave unsaid. Where it does speak, these must agree with it."""
+class Options(TypedDict, total=False):
+    """The fields of `Metadata`, as keywords."""
 
-    cell_mpc: Positive | None = None
-    """Comoving, without h. For a FITS image, the size to regrid to."""
-    redshifts: Numbers | None = None
-    """One for a coeval box, or one for each slice of a light cone."""
-    lowest_redshift: Positive | None = None
-    """Of a light cone's first slice, in place of `redshifts`."""
-    unit: Literal["mK", "K", "Jy/beam"] | None = None
-    """Of the brightness: "mK" or "K", or "Jy/beam" for a FITS image."""
-    key: str | None = None
-    """Which array, in a file with several."""
-    beam_arcsec: Positive | None = None
-    """The FWHM of a FITS image's beam, in place of BMAJ and BMIN."""
+    cell_mpc: float | None
+    redshifts: ArrayLike | None
+    lowest_redshift: float | None
+    unit: Literal["mK", "K", "Jy/beam"] | None
+    key: str | None
+    beam_arcsec: float | None
 
 
 def read(
-    path: str | Path, *, cosmology: FLRW | None = None, filters: Any = None, **metadata: Any
+    path: str | Path,
+    *,
+    cosmology: FLRW | None = None,
+    filters: Sequence[Filter] | None = None,
+    **metadata: Unpack[Options],
 ) -> Cube:
     """A cube from 21cmFAST (any version), .cbin, .npy, .npz, HDF5 or FITS.
 
@@ -60,161 +73,187 @@ def read(
 
 
 def examine(
-    path: Path, given: Metadata, cosmology: FLRW | None = None, filters: Any = None
+    path: Path,
+    given: Metadata,
+    cosmology: FLRW | None = None,
+    filters: Sequence[Filter] | None = None,
 ) -> tuple[Cube, bool]:
     """The cube, and whether its file records what filtering it has had."""
-    try:
-        found = _found(path, given, cosmology)
+    with reading(path):
+        found = _found(path, given, cosmology or cosmologies.planck())
         return _cube(found, given, cosmology, filters), found.filters is not None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file in our errors, and explain those of the libraries that decode it."""
+    try:
+        yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
-        raise InputError(
+        raise type(error)(f"{path}: {error}") from None
+    except BROKEN as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise DamagedError(
             f"{path} is cut short or damaged ({error}); copy or save it again"
-        ) from None
+        ) from error
 
 
 def is_cube(path: Path) -> bool:
-    name = path.name.lower()
-    named = name.endswith((*HDF5, *FITS, ".npy", ".npz", ".cbin"))
-    return named or (bool(plain.OLD_BOX.search(path.name)) and not name.endswith((".txt", ".csv")))
+    """Whether a file holds a cube rather than a table."""
+    with reading(path):
+        return _form(path) is not None
 
 
-def _found(path: Path, given: Metadata, cosmology: FLRW | None) -> Found:
-    name = path.name.lower()
-    path.stat()
-    if not is_cube(path):
-        raise InputError(
-            "its name tells no form of cube; eorml reads .h5, .fits, .npy, .npz, .cbin, and old "
-            "21cmFAST boxes named like delta_T_z008.00_200_300Mpc"
-        )
-    if name.endswith(FITS):
-        return read_fits(path, given.key, given.unit, given.cell_mpc, cosmology, given.beam_arcsec)
-    if name.endswith(HDF5):
-        return read_hdf5(path, given.key)
-    if name.endswith(".npz"):
-        return plain.read_npz(path, given.key)
-    readers = {".npy": plain.read_npy, ".cbin": plain.read_cbin}
-    return readers.get(path.suffix.lower(), plain.read_old_box)(path)
+def is_radio_image(path: Path) -> bool:
+    """Whether a file is a FITS image by RA, Dec and frequency."""
+    return sky_grid(path) is not None
 
 
-def _cube(found: Found, given: Metadata, cosmology: FLRW | None, filters: Any) -> Cube:
-    brightness, neutral = found.brightness, found.neutral_fraction
-    if brightness.ndim != 3:
-        raise InputError(f"its array has shape {brightness.shape}; give (x, y, line of sight)")
-    unit, cell_mpc = (
-        _agreed(name, getattr(found, name), getattr(given, name)) for name in ("unit", "cell_mpc")
-    )
+def sky_grid(path: Path) -> "Header | None":
+    """The cards that give a radio image's grid, or None for any other file."""
+    with reading(path):
+        if _form(path) != "fits":
+            return None
+        from eorml.io.fits import sky_header
+
+        return sky_header(path)
+
+
+def _form(path: Path) -> str | None:
+    """By its first bytes. The name counts only for binary files that have no signature."""
+    with path.open("rb", buffering=0) as file:
+        start, size = file.read(2048), file.seek(0, 2)
+    if plain.cbin_layout(start, size):
+        return "cbin"
+    for signature, form in SIGNATURES.items():
+        if start.startswith(signature):
+            return form
+    box = plain.OLD_BOX.findall(path.name)
+    if box and size == 4 * int(box[-1][0]) ** 3:
+        return "box"
+    if len(start) > 16 and not NOT_TEXT.search(start):
+        return None
+    if path.suffix.lower() in HDF5:  # Its signature may follow a block of the user's own.
+        return "hdf5"
+    if path.suffix.lower() in (*FITS, ".npy", ".npz", ".cbin"):
+        raise DamagedError(f"it is cut short, or is no {path.suffix} file; copy or save it again")
+    return "box" if box else None
+
+
+def _found(path: Path, given: Metadata, cosmology: FLRW) -> Found:
+    match _form(path):
+        case "fits":
+            from eorml.io.fits import read_fits
+
+            return read_fits(path, given, cosmology)
+        case "hdf5":
+            from eorml.io.hdf5 import read_hdf5
+
+            return read_hdf5(path, given.key, cosmology)
+        case "npz":
+            return plain.read_npz(path, given.key, cosmology)
+        case None:
+            raise InputError(
+                "it is not a cube; eorml reads HDF5, FITS, .npy, .npz, .cbin, and old 21cmFAST "
+                "boxes named like delta_T_z008.00_200_300Mpc"
+            )
+        case _ if given.key is not None:
+            raise InputError("it holds a single array; leave out `key`")
+        case "npy":
+            return plain.read_npy(path)
+        case "cbin":
+            return plain.read_cbin(path)
+        case _:
+            return plain.read_old_box(path)
+
+
+def _cube(
+    found: Found, given: Metadata, cosmology: FLRW | None, filters: Sequence[Filter] | None
+) -> Cube:
+    fields = [found.brightness, found.neutral_fraction, found.spin_temperature_k]
+    shape = found.brightness.shape
+    if len(shape) != 3 and not found.is_batch:
+        raise InputError(f"its array has shape {shape}; give (x, y, line of sight)")
+    unit = agreed("unit", found.unit, given.unit)
+    cell_mpc = agreed("cell_mpc", found.cell_mpc, given.cell_mpc)
     world = found.cosmology or cosmology or cosmologies.planck()
-    _agreed("cosmology", [world.h, world.Om0], cosmology and [cosmology.h, cosmology.Om0])
-    stated, told = (
-        _redshifts(source, brightness.shape[2], cell_mpc, world) for source in (found, given)
-    )
-    missing = {
-        "`cell_mpc`": cell_mpc is None,
-        "`redshifts` (or a light cone's `lowest_redshift`)": stated is None and told is None,
-        "`unit` (mK or K)": unit is None,
+    if cosmology is not None:
+        agreed("cosmology", [world.h, world.Om0], [cosmology.h, cosmology.Om0])
+    redshifts = _redshifts(found, given, shape[-1], cell_mpc or 1, world)
+    needed = {
+        "`cell_mpc`": cell_mpc,
+        "`redshifts` (or a light cone's `lowest_redshift`)": redshifts,
+        "`unit` (mK or K)": unit,
     }
-    if any(missing.values()):
-        raise InputError(f"it does not say; give {' and '.join(n for n in missing if missing[n])}")
-    if unit == "Jy/beam" and not found.in_mk:
-        raise InputError("Jy/beam needs a FITS image with angles and frequencies; give mK or K")
-    redshifts = np.atleast_1d(_agreed("redshifts", stated, told))
+    if missing := [name for name, value in needed.items() if value is None]:
+        raise InputError(f"it does not say; give {' and '.join(missing)}")
     if redshifts[0] > redshifts[-1]:
-        redshifts, brightness = redshifts[::-1], brightness[..., ::-1]
-    if unit == "K" and not found.in_mk:
-        brightness = brightness * 1e3
-    if filters is not None and found.filters:
-        _agreed("filters", json.dumps(found.filters), json.dumps(describe(tuple(filters))))
-    steps = tuple(map(_rebuilt, found.filters or ()) if filters is None else filters)
+        redshifts = redshifts[::-1]
+        fields = [None if field is None else field[..., ::-1] for field in fields]
+    brightness, neutral, spin = fields
+    if unit != "mK" and not found.in_mk:
+        if not units.Unit(unit).is_equivalent("K"):
+            raise InputError(f"{unit} needs a FITS image with angles and frequencies; give mK or K")
+        if found.brightness.dtype.itemsize < 4:  # Half precision ends at 65 K.
+            brightness = np.asarray(brightness, np.float32)
+        brightness = np.multiply(brightness, units.Unit(unit).to("mK"))
+    steps = None if filters is None else tuple(filters)
     return Cube(
-        brightness, cell_mpc, redshifts, neutral_fraction=neutral, cosmology=world, filters=steps
+        brightness,
+        cell_mpc,
+        redshifts,
+        neutral_fraction=neutral,
+        spin_temperature_k=spin,
+        cosmology=world,
+        filters=filters_of(found.filters, steps) if found.filters else steps or (),
     )
 
 
-def _redshifts(source: Found | Metadata, slices: int, cell_mpc: float | None, world: FLRW) -> Any:
-    if source.lowest_redshift is None:
-        return source.redshifts
-    if source.redshifts is not None:
+def _redshifts(found: Found, given: Metadata, slices: int, cell_mpc: float, world: FLRW) -> Any:
+    """One, or one for each slice in the file's order; None if nobody gives them."""
+    if given.redshifts is not None and given.lowest_redshift is not None:
         raise InputError("give `redshifts` or `lowest_redshift`, not both")
-    return cosmologies.slice_redshifts(source.lowest_redshift, slices, cell_mpc or 1, world)
+    lowest = agreed("lowest_redshift", found.lowest_redshift, given.lowest_redshift)
+    redshifts = found.redshifts
+    if redshifts is None and lowest is not None:
+        redshifts = cosmologies.slice_redshifts(lowest, slices, cell_mpc, world)
+    if redshifts is None:
+        return given.redshifts
+    redshifts = np.atleast_1d(redshifts)
+    if lowest is not None and redshifts.min() == redshifts.max() and slices > 1:
+        raise InputError(f"it is a box at z = {redshifts[0]:g}; leave out `lowest_redshift`")
+    agreed("lowest_redshift", redshifts.min(), lowest)
+    agreed("redshifts", np.sort(redshifts), given.redshifts and np.sort(given.redshifts))
+    return redshifts
 
 
-def _agreed(name: str, stated: Any, given: Any) -> Any:
-    if stated is None or given is None:
-        return given if stated is None else stated
-    if isinstance(stated, str):
-        same = stated == given
-    else:
-        same = np.size(given) in (1, np.size(stated)) and np.allclose(stated, given, rtol=1e-3)
-    if not same:
-        ours, theirs = (
-            v if isinstance(v, str) else np.array2string(np.squeeze(v), threshold=3, edgeitems=1)
-            for v in (stated, given)
-        )
-        raise InputError(f"it gives {ours} for `{name}`, not {theirs}; leave that out")
-    return stated
+def write(
+    path: str | Path, cube: Cube, *, like: str | Path | None = None, **maps: ArrayLike
+) -> None:
+    """Save a cube as HDF5 or FITS, by the path's suffix. `read` gives it back exactly.
 
-
-def _rebuilt(description: dict[str, Any]) -> Any:
-    settings = {key: value for key, value in description.items() if key not in ("type", "digest")}
-    try:
-        step = FILTERS[description["type"]](**settings)
-    except (KeyError, InputError):
-        step = None
-    if describe(step) != description:
-        raise InputError(f"it went through a {description['type']} of your own; pass `filters`")
-    return step
-
-
-def write(path: str | Path, cube: Cube, **maps: Any) -> None:
-    """Save a cube as HDF5 or FITS, by the path's suffix, with any other maps of its shape.
-
-    `read` gives it back exactly. FITS keeps comoving cells, with the line of sight as axis 3.
+    Args:
+        like: the file that the cube was read from. If that is a FITS image, and so is `path`, each
+            map is written on its RA, Dec and frequency as well as on comoving cells.
+        maps: others of the cube's shape. One may be a stack of several, such as samples.
     """
-    path, geometry = Path(path), require_cube(cube, "what is written").geometry
-    fields = {"brightness_mk": cube.brightness_mk, "neutral_fraction": cube.neutral_fraction} | maps
-    arrays = {n: as_tensor(v, n).detach().cpu().numpy() for n, v in fields.items() if v is not None}
-    if any(array.shape != geometry.shape for array in arrays.values()):
-        raise InputError(f"write one cube at a time, with maps of its shape, {geometry.shape}")
-    description = {
-        "cell_mpc": cube.cell_mpc,
-        "cosmology": cosmologies.to_json(cube.cosmology),
-        "filters": describe(cube.filters),
-    }
-    arrays["redshifts"] = cube.redshifts
+    path, (arrays, description) = Path(path), contents(require_cube(cube, "what is written"), maps)
     require_writable(path)
-    image = _hdf5_image if path.suffix.lower() in HDF5 else _fits_image
-    files.write_bytes(path, image(arrays, description))
+    if path.suffix.lower() in FITS:
+        from eorml.io.fits import fits_image
+
+        sky = None if like is None else sky_grid(Path(like))
+        files.write_bytes(path, fits_image(arrays, description, cube.geometry, sky))
+        return
+
+    def fill(file: Any) -> None:
+        for name, array in (arrays | {"redshifts": cube.redshifts}).items():
+            file.create_dataset(name, data=array, fletcher32=True)
+
+    files.write_bytes(path, files.hdf5_image("cube", description, fill))
 
 
 def require_writable(path: Path) -> None:
     if path.suffix.lower() not in (*HDF5, *FITS):
         raise InputError(f"cannot write {path}; end its name with .h5 or .fits")
-
-
-def _hdf5_image(arrays: dict[str, np.ndarray], description: dict[str, Any]) -> memoryview:
-    def fill(file: h5py.File) -> None:
-        for name, array in arrays.items():
-            file.create_dataset(name, data=array, fletcher32=True)
-
-    return files.hdf5_image("cube", description, fill)
-
-
-def _fits_image(arrays: dict[str, np.ndarray], description: dict[str, Any]) -> memoryview:
-    first, *others = arrays.items()
-    parts = fits.HDUList(
-        [fits.PrimaryHDU(first[1].T), *(fits.ImageHDU(a.T, name=n) for n, a in others)]
-    )
-    for part in parts[:-1]:
-        for axis, name in enumerate(("X", "Y", "DEPTH"), 1):
-            cards = {"CTYPE": name, "CUNIT": "Mpc", "CRPIX": 1.0, "CRVAL": 0.0}
-            cards["CDELT"] = description["cell_mpc"]
-            part.header.update({f"{card}{axis}": value for card, value in cards.items()})
-    parts[0].header.update(
-        BUNIT="mK", EORML=json.dumps(description | {"versions": files.versions()})
-    )
-    parts.writeto(image := io.BytesIO())
-    return image.getbuffer()

@@ -1,7 +1,11 @@
-"""FITS cubes: radio images by angle and frequency, and our own."""
+"""FITS cubes: radio images by angle and frequency, boxes of comoving cells, and our own."""
 
+import io
 import json
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,98 +13,229 @@ import numpy as np
 from astropy import units
 from astropy.cosmology import FLRW
 from astropy.io import fits
-from astropy.wcs import WCS
-from astropy.wcs.utils import proj_plane_pixel_scales
 
-from eorml.cosmology import REST_FREQUENCY_MHZ, planck
-from eorml.io.found import Found, chosen, require_room
-from eorml.io.hdf5 import ours
-from eorml.io.regrid import regridded
+from eorml.geometry import Geometry
+from eorml.io.found import (
+    OUR_FIELDS,
+    DamagedError,
+    Found,
+    Metadata,
+    agreed,
+    brightness_unit,
+    chosen,
+    require_room,
+)
+from eorml.io.labels import LINE_OF_SIGHT, labelled
+from eorml.io.ours import ours
+from eorml.plumbing import files
 from eorml.plumbing.errors import InputError
 
-UNITS = {"k": "K", "kelvin": "K", "mk": "mK", "jy/beam": "Jy/beam", "jybeam-1": "Jy/beam"}
+LONGITUDE = re.compile(r"(RA|[A-Z]LON)(-.*)?")
+GRID_CARDS = re.compile(
+    r"(CTYPE|CUNIT|CRVAL|CRPIX|CDELT|CROTA)\d|(PC|CD|PV|PS)\d+_?\d+|RADE(C?)SYS|EQUINOX|EPOCH"
+    r"|L(ON|AT)POLE|SPECSYS|RESTFRE?Q"
+)
+COMOVING = "comoving_"  # Starts the name of a map's exact copy, where the map is on the sky.
+WIDEST_BEAM_DEG = 10
 
 
-def read_fits(
-    path: Path,
-    key: str | None,
-    unit: str | None,
-    cell_mpc: float | None,
-    cosmology: FLRW | None,
-    beam_arcsec: float | None,
-) -> Found:
-    with warnings.catch_warnings(action="ignore"), fits.open(path) as file:
-        cubes = [one.name for one in file if one.is_image and len(one.shape) >= 3]
-        image = file[chosen(key, cubes[:1] if "EORML" in file[0].header else cubes)]
-        try:
-            data = image.data
-        except TypeError:
-            raise InputError("it is cut short of the size that its header gives") from None
-        if "EORML" in image.header:
-            neutral = file["NEUTRAL_FRACTION"].data.T if "NEUTRAL_FRACTION" in file else None
-            redshifts = np.array(file["REDSHIFTS"].data)
-            return ours(np.array(data.T), neutral, redshifts, json.loads(image.header["EORML"]))
-        stated = image.header.get("BUNIT", "").replace(" ", "").lower()
-        if stated and stated not in UNITS:
-            raise InputError(f"its BUNIT is '{image.header['BUNIT']}'; convert it to K or Jy/beam")
-        unit, world = UNITS.get(stated, unit), WCS(image.header)
-        if not world.has_celestial:
-            require_room(data.shape)
-            return Found(np.array(data.squeeze().T), UNITS.get(stated))
-        images, frequencies = _channels(data, world)
-        to_mk = _millikelvin(unit, frequencies, image.header, beam_arcsec)
-        pixel_rad, cosmology = (
-            np.radians(proj_plane_pixel_scales(_sky(world))),
-            cosmology or planck(),
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[fits.HDUList, dict[str, Any]]]:
+    """The file, and its images of three or more axes by name."""
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as raw, fits.open(raw) as file:
+        cubes: dict[str, Any] = {}
+        for number, part in enumerate(file):
+            if part.is_image and len(part.shape) >= 3:
+                cubes[part.name if part.name and part.name not in cubes else str(number)] = part
+        yield file, cubes
+
+
+def _is_on_sky(header: fits.Header) -> bool:
+    return any(LONGITUDE.fullmatch(str(kind).upper()) for kind in header["CTYPE?"].values())
+
+
+def _data(part: Any) -> np.ndarray:
+    try:
+        return part.data
+    except TypeError:
+        raise DamagedError("it is cut short of the size that its header gives") from None
+
+
+def read_fits(path: Path, given: Metadata, cosmology: FLRW) -> Found:
+    with _opened(path) as (file, cubes):
+        if "EORML" in file[0].header and not (len(file) == 1 and _is_on_sky(file[0].header)):
+            arrays = {part.name.lower(): _data(part).T for part in file}
+            arrays[OUR_FIELDS[0]] = arrays.pop("primary")
+            arrays |= {n.removeprefix(COMOVING): a for n, a in arrays.items() if COMOVING in n}
+            arrays = {n: np.moveaxis(a, -1, 0) if a.ndim > 3 else a for n, a in arrays.items()}
+            arrays = {n: array for n, array in arrays.items() if COMOVING not in n}
+            return ours(arrays, given.key, json.loads(file[0].header["EORML"]))
+        image = cubes[chosen(given.key, cubes)]
+        header = image.header.copy()
+        header.extend(_inherited(file[0].header), unique=True)
+        if not _is_on_sky(header):
+            require_room(image.shape)
+            return _box(_data(image), header, cosmology)
+        # Imported here, since astropy's coordinates are slow to import.
+        from eorml.io.footprint import Footprint
+        from eorml.io.regrid import regridded
+
+        footprint = Footprint(header)
+        images = np.moveaxis(_data(image).T, footprint.axes, [0, 1, 2])
+        images = images.squeeze(tuple(range(3, images.ndim)))
+        unit = agreed("unit", brightness_unit(header.get("BUNIT", "")), given.unit)
+        if unit is None:
+            raise InputError("it does not give its `unit`: set that to mK, K or Jy/beam")
+        flux = units.Quantity(np.ones(footprint.channels), unit)
+        if flux.unit.is_equivalent("Jy/beam"):
+            flux = flux * units.beam / _beam_areas(file, header, len(flux), given.beam_arcsec)
+        elif flux.unit.is_equivalent("Jy/pix"):
+            flux = flux * units.pix / (footprint.pixel_rad.prod() * units.sr)
+        law = units.brightness_temperature(footprint.frequencies_mhz * units.MHz)
+        brightness, cell_mpc, redshifts = regridded(
+            images, flux.to_value(units.mK, law), footprint, cosmology, given.cell_mpc
         )
-        brightness, cell_mpc, z = regridded(
-            images, to_mk, pixel_rad, frequencies, cosmology, cell_mpc
+    return Found(brightness, unit=unit, cell_mpc=cell_mpc, redshifts=redshifts, in_mk=True)
+
+
+def _inherited(primary: fits.Header) -> list[tuple[str, Any]]:
+    """What the first header of a file says about all its images."""
+    shared = ("BUNIT", "BMAJ", "BMIN", "CASAMBM", "REDSHIFT")
+    return [(key, primary[key]) for key in shared if key in primary]
+
+
+def _beam_areas(
+    file: fits.HDUList, header: fits.Header, channels: int, beam_arcsec: float | None
+) -> units.Quantity:
+    """Of each channel's Gaussian beam: from CASA's table, from numbered cards, or one for all."""
+    if "BEAMS" in file:
+        table = file["BEAMS"]
+        order = table.data["CHAN"].argsort() if "CHAN" in table.columns.names else slice(None)
+        major, minor = (
+            units.Unit((table.columns[n].unit or "arcsec").lower()).to("deg", table.data[n][order])
+            for n in ("BMAJ", "BMIN")
         )
-        return Found(brightness, unit, cell_mpc, z, cosmology=cosmology, in_mk=True)
-
-
-def _channels(data: np.ndarray, world: WCS) -> tuple[np.ndarray, np.ndarray]:
-    """(channels, x, y) by falling frequency, with x towards the east; and MHz."""
-    if not world.has_spectral or not world.spectral.wcs.ctype[0].startswith("FREQ"):
-        raise InputError("it has no axis of frequency; set that axis's CTYPE to FREQ")
-    axes = [world.wcs.spec, world.wcs.lng, world.wcs.lat]
-    images = np.moveaxis(data.T, axes, [0, 1, 2])
-    if images[0, 0, 0].size > 1:
-        raise InputError(f"it has {images[0, 0, 0].size} polarisations; save Stokes I alone")
-    for kind, value in zip(
-        world.wcs.ctype, world.wcs_pix2world([[0] * world.naxis], 0)[0], strict=True
-    ):
-        if kind == "STOKES" and value in (2, 3, 4, -3, -4, -7, -8):
-            raise InputError(f"its STOKES axis is at {value:g}, a polarised part; give Stokes I")
-    images = images.squeeze(tuple(range(3, images.ndim)))
-    frequencies = world.spectral.pixel_to_world_values(np.arange(len(images))) / 1e6
-    if len(images) < 2 or not 10 < frequencies.min() < frequencies.max() < REST_FREQUENCY_MHZ:
+    elif header.get("CASAMBM"):
         raise InputError(
-            f"its {len(images)} channels span {frequencies.min():g} to {frequencies.max():g} MHz; "
-            "give two or more below 1420 MHz, and set CUNIT if they are not in Hz"
+            "it has a beam for each channel (CASAMBM) but no BEAMS table; restore that"
         )
-    falling = -1 if frequencies[1] > frequencies[0] else 1
-    east, north = (-1 if step < 0 else 1 for step in _sky(world).pixel_scale_matrix.diagonal())
-    return images[::falling, ::east, ::north], frequencies[::falling]
-
-
-def _sky(world: WCS) -> WCS:
-    return world.sub(["longitude", "latitude"])
-
-
-def _millikelvin(
-    unit: str | None, frequencies_mhz: np.ndarray, header: Any, beam_arcsec: float | None
-) -> np.ndarray:
-    """What brings each channel to mK."""
-    if unit is None:
-        raise InputError("it does not give its `unit`: set that to mK, K or Jy/beam")
-    if unit != "Jy/beam":
-        return np.full(len(frequencies_mhz), 1e3 if unit == "K" else 1.0)
-    if beam_arcsec is None and not header.get("BMAJ", 0) * header.get("BMIN", 0):
+    elif header["BMAJ?*"]:
+        major, minor = (
+            np.array([header[f"{axis}{n}"] for n in range(channels + 1) if f"{axis}{n}" in header])
+            for axis in ("BMAJ", "BMIN")
+        )
+    else:
+        major, minor = (np.full(channels, header.get(axis) or 0.0) for axis in ("BMAJ", "BMIN"))
+    if not len(major) == len(minor) == channels:
+        raise InputError(f"it lists {len(major)} beams for {channels} channels; give one for each")
+    widths = np.sqrt(np.multiply(major, minor, dtype=float))
+    usable = (widths > 0) & (widths < WIDEST_BEAM_DEG)
+    if usable.all():
+        agreed("beam_arcsec", 3600 * widths, beam_arcsec)
+    elif usable.any():
+        raise InputError(f"channel {usable.argmin()} has no usable beam; mend it, or cut the band")
+    elif beam_arcsec:
+        widths = np.full(channels, beam_arcsec / 3600)
+    elif widths.any():
+        raise InputError(f"its beam is {widths[0]:g}° wide; BMAJ and BMIN must be in degrees")
+    else:
         raise InputError("it is in Jy/beam without BMAJ and BMIN; give the FWHM as `beam_arcsec`")
-    squared = (beam_arcsec / 3600) ** 2 if beam_arcsec else header["BMAJ"] * header["BMIN"]
-    if squared > 10**2:
-        raise InputError(f"its beam is {squared**0.5:g}° wide; BMAJ and BMIN must be in degrees")
-    beam = np.pi / (4 * np.log(2)) * squared * units.deg**2
-    equivalence = units.brightness_temperature(frequencies_mhz * units.MHz, beam)
-    return (1 * units.Jy / units.beam).to_value(units.mK, equivalence)
+    return np.pi / (4 * np.log(2)) * widths**2 * units.deg**2
+
+
+def _box(data: np.ndarray, header: fits.Header, cosmology: FLRW) -> Found:
+    """A cube that is not on the sky. Its header may still place and order its axes."""
+    numbers = [n for n in range(1, data.ndim + 1) if data.shape[-n] > 1]
+    if len(numbers) != 3:
+        raise InputError(f"its array has shape {data.T.shape}; give (x, y, line of sight)")
+    matrix = {**header["PC*_*"], **header["CD*_*"], **header["CROTA?"]}
+    if any(v for key, v in matrix.items() if len(set(re.findall("[1-9]", key))) > 1 or "RO" in key):
+        raise InputError("its axes are rotated, but not RA and Dec; save it on unrotated axes")
+    kinds = [str(header.get(f"CTYPE{n}", "")).strip() for n in numbers]
+    labels: list[tuple[str, Any]] = [*header.items(), ("axes", kinds)]
+    values = data.squeeze().T
+    for axis, (n, kind) in enumerate(zip(numbers, kinds, strict=True)):
+        unit = str(header.get(f"CUNIT{n}", "")).strip().lower()
+        if f"CDELT{n}" not in header and f"CD{n}_{n}" not in header:
+            continue
+        step = header.get(f"CD{n}_{n}") or header[f"CDELT{n}"] * header.get(f"PC{n}_{n}", 1)
+        pixels = np.arange(1, values.shape[axis] + 1) - header.get(f"CRPIX{n}", 0)
+        places = header.get(f"CRVAL{n}", 0) + step * pixels
+        if re.fullmatch("freq(uency)?|nu", kind.lower()):
+            labels.append(("frequencies", places))
+        elif re.fullmatch("redshifts?|zopt", kind.lower()) or (
+            kind.lower() == "z" and not unit and abs(step) < 0.5
+        ):
+            labels.append(("redshifts", places))
+        elif unit in ("mpc", "cmpc", "", "pix", "pixel", "pixels") and "-" not in kind:
+            if step < 0:
+                values, places = np.flip(values, axis), places[::-1]
+            if "mpc" in unit:
+                labels.append(("cell_mpc", abs(step)))
+            if "mpc" in unit and LINE_OF_SIGHT.fullmatch(kind):
+                labels.append(("distances", places))
+        else:
+            raise InputError(
+                f"its axis {n} is '{kind}' in '{unit}'; give comoving Mpc without h, FREQ or "
+                "REDSHIFT, or name the axes of an image RA---SIN and DEC--SIN"
+            )
+    return labelled({"": np.array(values)}, "", labels, cosmology)
+
+
+def sky_header(path: Path) -> fits.Header | None:
+    """The cards that give a radio image's grid; None if the file holds no such image."""
+    with _opened(path) as (_, cubes):
+        grids = [
+            fits.Header(
+                [c for c in part.header.cards if GRID_CARDS.fullmatch(c[0]) or "NAXIS" in c[0]]
+            )
+            for part in cubes.values()
+            if _is_on_sky(part.header) and "SAMPLE" not in part.header["CTYPE?"].values()
+        ]
+    if any(dict(grid) != dict(grids[0]) for grid in grids):
+        raise InputError("its images lie on different grids; save the one that you read alone")
+    return grids[0] if grids else None
+
+
+def fits_image(
+    arrays: dict[str, np.ndarray],
+    description: dict[str, Any],
+    geometry: Geometry,
+    sky: fits.Header | None,
+) -> memoryview:
+    """The bytes of a file with an image for each map, on that `sky` grid if there is one."""
+    cells = fits.Header()
+    for axis, name in enumerate(("X", "Y", "DEPTH"), 1):
+        cards = {"CTYPE": name, "CUNIT": "Mpc", "CRPIX": 1.0, "CRVAL": 0.0}
+        cells.update({f"{c}{axis}": v for c, v in (cards | {"CDELT": geometry.cell_mpc}).items()})
+    parts = [] if sky is None else list(_sky_images(arrays, geometry, sky))
+    prefix = COMOVING if parts else ""
+    parts += [(prefix + name, array.swapaxes(-1, -3), cells) for name, array in arrays.items()]
+    file = fits.HDUList([fits.PrimaryHDU(*parts[0][1:])])
+    file.extend(fits.ImageHDU(array, header, name) for name, array, header in parts[1:])
+    for (name, array, header), part in zip(parts, file, strict=True):
+        if array.ndim > len(header["CTYPE?"]):
+            part.header[f"CTYPE{array.ndim}"] = "SAMPLE"
+        if unit := {"mk": "mK", "k": "K"}.get(name.rpartition("_")[2]):
+            part.header["BUNIT"] = unit
+    file.append(fits.ImageHDU(np.array(geometry.redshifts), name="redshifts"))
+    file[0].header["EORML"] = json.dumps(description | {"versions": files.versions()})
+    file.writeto(image := io.BytesIO())
+    return image.getbuffer()
+
+
+def _sky_images(
+    arrays: dict[str, np.ndarray], geometry: Geometry, sky: fits.Header
+) -> Iterator[tuple[str, np.ndarray, fits.Header]]:
+    from eorml.io.footprint import Footprint
+    from eorml.io.regrid import on_sky
+
+    footprint = Footprint(sky)
+    for name, array in arrays.items():
+        maps = array.reshape(-1, *geometry.shape)
+        require_room((len(maps), *footprint.lengths))
+        planes = np.empty((len(maps), *footprint.lengths[::-1]), np.float32)
+        for plane, values in zip(planes, maps, strict=True):
+            ordered = np.moveaxis(plane.T, footprint.axes, [0, 1, 2])
+            ordered.squeeze(tuple(range(3, plane.ndim)))[...] = on_sky(values, geometry, footprint)
+        yield name, planes if array.ndim > 3 else planes[0], sky

@@ -1,46 +1,63 @@
 """Measured power spectra from text tables, in the user's bins and units."""
 
-from __future__ import annotations
-
 import math
 import re
-import unicodedata
-from dataclasses import dataclass
+from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import torch
+from astropy import units
 from pydantic import BeforeValidator
-from torch import Tensor
 
 from eorml.cosmology import HUBBLE, REST_FREQUENCY_MHZ
+from eorml.io.tabulated import REDSHIFT_SLACK, Spectrum
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Record
-from eorml.plumbing.textfiles import TextTable, read_table
-from eorml.protocols import Measurement
+from eorml.plumbing.textfiles import Column, Table, plain, read_table, scales
 
-END = r"(?![a-z])"
-COLUMNS = {
-    "k_perp": r"k[ _]?(perp(endicular)?|per|⊥)",
-    "k_par": r"k[ _]?(par(allel|a)?|∥|los)",
-    "k": rf"k{END}(?![ _]?(per|par|los|⊥|∥))|k(?=mean|cent|mid|bin|min|max|lo|hi)",
-    "redshift": rf"(z|redshift){END}",
-    "frequency": rf"(freq|frequency|nu){END}",
-    "delta2": r"(delta|δ|del|d)[ _^*]*(2|²|sq(uared)?)",
-    "P": rf"(p|pk|ps|power){END}",
-}
-NOT_DATA = re.compile(r"err|sig|σ|std|var|noise|upper|lower|unc")
-EDGES = {"low": re.compile(r"min|lo(?!s)|left"), "high": re.compile(r"max|hi|right")}
-NAME_PARTS = re.compile(
-    r"\(k(, ?z)?\)|(?<![a-z])(21|min|max|low?|hi(gh)?|left|right|mean|cent(re|er)|mid|bin)(?![a-z])"
-)
-WAVENUMBERS = dict.fromkeys(("1/mpc", "/mpc", "mpc-1", "mpc", "invmpc", "permpc"), False)
+# What each spelling says: whether lengths have h, and the unit of the brightness. "" is silence.
+WAVENUMBERS = dict.fromkeys(("1/mpc", "mpc-1", "mpc", "invmpc", "permpc"), False)
 WAVENUMBERS |= dict.fromkeys(("h/mpc", "hmpc-1", "hmpc"), True)
-VOLUMES = {"mpc3": False} | dict.fromkeys(
+VOLUMES = {"": "", "mpc3": False} | dict.fromkeys(
     ("mpc/h3", "mpc3/h3", "mpc3h-3", "h-3mpc3", "h-1mpc3"), True
 )
-BIN_SLACK, REDSHIFT_SLACK = 0.1, 0.05
+SQUARES = {"": "", "mk2": "mK", "k2": "K", "μk2": "uK", "uk2": "uK"}
+POWERS = {
+    square + volume: (SQUARES[square], VOLUMES[volume]) for square in SQUARES for volume in VOLUMES
+}
+
+AXES = {
+    "k": "k",
+    "k_perp": "k[ _]?(perp(endicular)?|per|⊥)",
+    "k_par": "k[ _]?(par(allel|a)?|∥|los)",
+}
+CENTRE = r"([ _]?(mean|cent(re|er)?|mid|bin))*"
+LOW, HIGH = r"([ _]?bin)?[ _]?(min|low(er)?|lo|left)", r"([ _]?bin)?[ _]?(max|hi(gh)?|upper|right)"
+ARGUMENTS = r"([ _]?(21|mean|signal|\(k(, ?z)?\)))*"
+QUANTITIES = {
+    "delta2": rf"(delta|δ|del|d)[ _^*]*(2|sq(uared)?){ARGUMENTS}",
+    "P": rf"(pk|ps|power|p){ARGUMENTS}",
+}
+ERROR = r"(1[ _-]?)?(err(ors?)?|sig(ma)?|σ|std(dev)?|unc(ertainty)?)"
+REDSHIFT = Column(f"(z|redshift){CENTRE}")
+FREQUENCY = Column(
+    f"(frequency|freq|nu){CENTRE}", scales(units.MHz, units.Hz, units.kHz, units.GHz)
+)
+NOT_DATA = re.compile(r"err|sig(?!nal)|σ|std|var|noise|unc|^(?!k).*(upper|lower)")
+LIMIT = re.compile(r"limit|(?<![a-z])(ul|uplim|lim)(?![a-z])|non.?detect|upper.?bound")
+SIDES = {LOW: "minus", HIGH: "plus"}
+# How a note above the table may speak of each setting.
+HINTS: dict[str, dict[Any, str]] = {
+    "quantity": {"delta2": r"(delta|δ)[ _^*]*(2|sq)", "P": r"\bp ?\(k"},
+    "unit": {"mK": r"\bmk[ ^*]*2", "K": r"(?<![\w^])k[ ^*]*2"},
+    "little_h": {True: r"(?<!\d )(?<!\w)(h[ /]c?mpc|c?mpc/h)", False: r"\b1/c?mpc"},
+}
+NO = re.compile(r"|-|0(\.0*)?|f(alse)?|no?|none|nan|n/a")
+
+Axis = tuple[Table, dict[int, Any], np.ndarray]
+"""The table that holds an axis's wavenumbers, what each column's unit says, and their values."""
 
 
 def _spelt(quantity: Any) -> str:
@@ -58,210 +75,198 @@ class Units(Record):
     """Whether k is in h/Mpc, and P in (Mpc/h)³."""
 
 
-@dataclass(frozen=True)
-class Spectrum:
-    values: np.ndarray
-    """P in mK² Mpc³, or Δ² in mK²."""
-    dimensionless: bool
-    bins: dict[str, np.ndarray]
-    """`k`, or `k_perp` and `k_par`, in 1/Mpc: centres, or (entries, 2) edges. Maybe `redshift`."""
-
-    def like(self, measurement: Measurement) -> Tensor:
-        """The values in the order and units of a power spectrum of ours; other bins are refused."""
-        summary, (kind, axes) = measurement.summary, _kind(self.bins)
-        if (theirs := getattr(summary, "kind", type(summary).__name__)) != kind:
-            raise InputError(f"the table is of kind '{kind}', but the summary is '{theirs}'")
-        sections, ours = measurement.redshift.unique(return_inverse=True)
-        table, wanted = [self._sections(sections.numpy())], [ours.numpy()]
-        for axis in axes:
-            edges, means = (
-                np.array(getattr(summary, f"{axis}_edges")),
-                measurement.bins[axis].numpy(),
-            )
-            wanted.append(edges.searchsorted(means * (1 + 1e-9), "right") - 1)
-            table.append(_bin_numbers(axis, self.bins[axis], edges, means, wanted[-1]))
-        rows = {key: row for row, key in enumerate(zip(*table, strict=True))}
-        keys = list(zip(*wanted, strict=True))
-        if len(rows) < len(self.values) or not rows.keys() >= set(keys):
-            raise InputError(
-                f"the table's {len(self.values)} rows fill {len(rows.keys() & set(keys))} of the "
-                f"summary's {len(keys)} bins; give one row for each. Its edges are "
-                + " and ".join(_listed(getattr(summary, f"{axis}_edges")) for axis in axes)
-                + f" /Mpc, at z = {_listed(sections)}"
-            )
-        order = [rows[key] for key in keys]
-        values = self.values[order]
-        if self.dimensionless != getattr(summary, "dimensionless", False):
-            k = np.sqrt(sum(measurement.bins[axis].numpy() ** 2 for axis in axes))
-            if self.dimensionless and all(self.bins[axis].ndim == 1 for axis in axes):
-                k = np.sqrt(sum(self.bins[axis][order] ** 2 for axis in axes))
-            values = values * (k**3 / (2 * math.pi**2)) ** (-1 if self.dimensionless else 1)
-        return torch.from_numpy(values)
-
-    def _sections(self, wanted: np.ndarray) -> np.ndarray:
-        if "redshift" not in self.bins:
-            if len(wanted) > 1:
-                raise InputError(f"the summary is at z = {_listed(wanted)}; add a column z")
-            return np.zeros(len(self.values), int)
-        gaps = np.abs(self.bins["redshift"][:, None] - wanted)
-        if gaps.min(1).max() > REDSHIFT_SLACK:
-            raise InputError(
-                f"the table is at z = {_listed(np.unique(self.bins['redshift']))}, but the summary "
-                f"at z = {_listed(wanted)}; simulate the table's redshifts"
-            )
-        return gaps.argmin(1)
-
-
-def _kind(bins: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
-    return ("power-2d", ("k_perp", "k_par")) if "k_perp" in bins else ("power-1d", ("k",))
-
-
-def _listed(values: Any) -> str:
-    return ", ".join(f"{float(value):.4g}" for value in values)
-
-
-def _bin_numbers(
-    axis: str, given: np.ndarray, edges: np.ndarray, means: np.ndarray, owners: np.ndarray
-) -> np.ndarray:
-    """A centre may be a bin's middle, its geometric middle, or the mean k of its modes."""
-    number = (
-        edges.searchsorted(given.reshape(len(given), -1).mean(1) * (1 + 1e-9), "right") - 1
-    ).clip(0, len(edges) - 2)
-    low, high = edges[number], edges[number + 1]
-    if given.ndim == 2:
-        fits = (np.abs(given - np.column_stack([low, high])) <= 0.02 * (high - low)[:, None]).all(1)
-    else:
-        gaps = np.abs(given[:, None] - means)
-        nearest = np.where(number[:, None] == owners, gaps, np.inf).min(1)
-        middles = np.abs(given - np.stack([(low + high) / 2, np.sqrt(low * high)])).min(0)
-        fits = np.minimum(nearest, middles) <= BIN_SLACK * (high - low)
-    if not fits.all():
-        raise InputError(
-            f"the table has {axis} = {_listed(np.unique(given))} /Mpc, but the summary's edges are "
-            f"{_listed(edges)}; check `little_h`, or simulate the table's bins"
-        )
-    return number
-
-
 def read_power(
     path: str | Path,
     *,
     k: str | Path | None = None,
     k_perp: str | Path | None = None,
     k_par: str | Path | None = None,
-    h: float = HUBBLE,
-    **units: Any,
+    h: float | None = None,
+    quantity: str | None = None,
+    unit: Literal["mK", "K"] | None = None,
+    little_h: bool | None = None,
 ) -> Spectrum:
     """Read a table with columns such as `z`, `k [h/Mpc]` and `Delta2 [mK^2]`.
 
     Args:
         k: a file of bin centres, for a table of values alone.
         k_perp, k_par: the same for a matrix, with a column for each k⊥ and a row for each k∥.
-        h: of the table's units.
-        units: the fields of `Units`. Any that the header lacks is asked for.
+        h: of the table's units; by default the one that it notes, or else Planck's.
+        quantity, unit, little_h: as in `Units`. Any that the header lacks is asked for.
     """
-    given, apart = Units(**units), {"k": k, "k_par": k_par, "k_perp": k_perp}
+    given = Units(quantity=quantity, unit=unit, little_h=little_h)
+    apart = {"k": k, "k_par": k_par, "k_perp": k_perp}
     sources = {name: Path(file) for name, file in apart.items() if file is not None}
-    table = read_table(Path(path), narrow=bool(sources))
-    try:
-        written, bins, values = _matrix(table, sources) if sources else _columns(table)
-        named = next((name for name in ("delta2", "P") if name in written), None)
-        dimensionless = _settled("quantity", named, given.quantity, "P or delta2") == "delta2"
-        power = written.get(named or "", "")
-        square = next((start for start in ("mk2", "k2") if power.startswith(start)), "")
-        volume = _known(power.removeprefix(square), {} if dimensionless else VOLUMES, power)
-        if _settled("unit", {"mk2": "mK", "k2": "K"}.get(square), given.unit, "mK or K") == "K":
-            values = values * 1e6
-        for axis in _kind(bins)[1]:
-            if _has_h(_known(unit := written.get(axis, ""), WAVENUMBERS, unit), given):
-                bins[axis] = bins[axis] * h
-        if not dimensionless and _has_h(volume, given):
-            values = values / h**3
-        _known(unit := written.get("frequency", ""), {"mhz": True}, unit)
-    except InputError as error:
-        raise InputError(f"{path}: {str(error).removeprefix(f'{path}, ')}") from None
-    return Spectrum(values, dimensionless, bins)
-
-
-def _unit_of(title: str, name: str) -> str:
-    """What follows a column's name, without the punctuation that people differ in."""
-    rest = NAME_PARTS.sub("", re.sub(f"^(?:{COLUMNS[name]})", "", title))
-    plain = unicodedata.normalize("NFKC", rest).replace("−", "-").replace("cmpc", "mpc")
-    return re.sub(r"[][(){}$^*_\s]", "", plain)
-
-
-def _known(unit: str, units: dict[str, bool], whole: str) -> bool | None:
-    if unit and unit not in units:
-        raise InputError(
-            f"its unit '{whole}' is unknown; convert to 1/Mpc or h/Mpc, mK^2 or K^2, Mpc^3 or "
-            "(Mpc/h)^3, and MHz"
-        )
-    return units.get(unit)
-
-
-def _has_h(stated: bool | None, given: Units) -> bool:
-    return _settled("little_h", stated, given.little_h, "whether lengths are in Mpc/h")
-
-
-def _settled(name: str, stated: Any, given: Any, choices: str) -> Any:
-    if stated is None and given is None:
-        raise InputError(f"its header does not say; give `{name}` ({choices})")
-    if None not in (stated, given) and stated != given:
-        raise InputError(f"its header gives {stated} for `{name}`, not {given}; leave that out")
-    return given if stated is None else stated
-
-
-def _all(table: TextTable) -> np.ndarray:
-    return table.numbers(list(range(table.width)))
-
-
-def _matrix(
-    table: TextTable, sources: dict[str, Path]
-) -> tuple[dict[str, str], dict[str, Any], np.ndarray]:
-    if list(sources) not in (["k"], ["k_par", "k_perp"]):
+    if list(sources) not in ([], ["k"], ["k_par", "k_perp"]):
         raise InputError("give `k`, or both `k_perp` and `k_par`")
-    centres = {name: _all(read_table(file, narrow=True)).ravel() for name, file in sources.items()}
-    values, shape = _all(table), tuple(map(len, centres.values()))
+    table = _read(Path(path))
+    _require_measurements(table)
+    data = replace(table, titles=["" if NOT_DATA.search(plain(t)) else t for t in table.titles])
+    named, column, (square, has_h) = _power_column(data)
+    if sources:
+        values, axes = _matrix(table, sources)
+    elif column is None or not (axes := _axes(data)):
+        raise InputError(
+            f"{path}: cannot tell its columns; name them in a header, like 'z, k [h/Mpc], Delta2 "
+            "[mK^2]' or 'k_perp [1/Mpc], k_par [1/Mpc], P [mK^2 Mpc^3]', or give the bins in files"
+        )
+    else:
+        values = table.numbers([column])[:, 0]
+    named = _settled(table, "quantity", named, given.quantity, "P or delta2")
+
+    def in_our_units(square: Any, has_h: Any) -> float:
+        scale = units.Unit(_settled(table, "unit", square, given.unit, "mK or K")).to("mK") ** 2
+        return scale / _h(table, has_h, given, h) ** 3 if named == "P" else scale
+
+    errors = None
+    if not sources and (found := _error_columns(table, named)):
+        scale = [
+            in_our_units(unit[0] or square, unit[1] if unit[1] != "" else has_h)
+            for unit in found.values()
+        ]
+        errors = np.abs(table.numbers(list(found)) * scale).mean(1)
+    bins, quoted = {}, {}
+    for name, (source, columns, numbers) in axes.items():
+        factors = [_h(source, stated, given, h) for stated in columns.values()]
+        scaled = numbers * factors
+        bins[name] = scaled[:, -2:] if len(factors) > 1 else scaled[:, 0]
+        if len(factors) != 2:
+            quoted[name] = np.stack([scaled[:, 0], _rounding(numbers[:, 0]) * factors[0]])
+    if (redshifts := _redshifts(data, by_row=not sources)) is not None:
+        bins["redshift"] = np.broadcast_to(redshifts, values.shape)
+    return Spectrum(values * in_our_units(square, has_h), named == "delta2", bins, errors, quoted)
+
+
+def _read(path: Path) -> Table:
+    names = [f"{axis}({LOW}|{HIGH}|{CENTRE})" for axis in AXES.values()]
+    table = read_table(path, *map(Column, [*names, *QUANTITIES.values()]), REDSHIFT, FREQUENCY)
+    return replace(table, titles=[re.sub("(?i)cmpc", "Mpc", title) for title in table.titles])
+
+
+def _require_measurements(table: Table) -> None:
+    """A limit fitted as a detection would give a posterior that is confident and wrong."""
+    titles = [plain(title) for title in table.titles]
+    marks = [line for line in plain(table.notes).splitlines() if re.search("upper.?limit", line)]
+    for column in range(table.width):
+        title, cells = "".join(titles[column : column + 1]), set(map(plain, table.cells(column)))
+        lone_upper = re.search("^(?!k).*upper", title) and not any("low" in t for t in titles)
+        marks += [cell for cell in cells if LIMIT.search(cell) or cell == "<"]
+        if LIMIT.search(title) or lone_upper or re.match("flag|mask", title):
+            marks += [] if all(map(NO.fullmatch, cells)) else [title]
+        elif "detect" in title and any(map(NO.fullmatch, cells)):
+            marks.append(title)
+    if marks:
+        raise InputError(
+            f"{table.path} holds limits or flagged values ('{marks[0]}'), which would be fitted as "
+            "detections; give a measurement in every bin, or see eorml.data for upper limits"
+        )
+
+
+def _power_column(table: Table) -> tuple[str, int | None, tuple[Any, Any]]:
+    """Its quantity, its place and what its unit says."""
+    for named, pattern in QUANTITIES.items():
+        if found := table.find(_column_of(named, pattern)):
+            return named, *found.popitem()
+    return "", None, POWERS[""]
+
+
+def _column_of(named: str, pattern: str) -> Column:
+    return Column(pattern, {unit: POWERS[unit] for unit in (POWERS if named == "P" else SQUARES)})
+
+
+def _error_columns(table: Table, named: str) -> dict[int, Any] | None:
+    """The standard deviation of the power, or a lower and an upper one."""
+    power = QUANTITIES[named]
+    error = rf"(({power})[ _]?)?{ERROR}([ _(]*({power})\)?)?"
+    sides = (_column_of(named, f"{error}({side}|[ _]?{sign})") for side, sign in SIDES.items())
+    single = _column_of(named, error)
+    known = [title if single.unit_in(title) in single.units else "" for title in table.titles]
+    return table.find(*sides) or replace(table, titles=known).find(single)
+
+
+def _axes(table: Table) -> dict[str, Axis]:
+    """The columns of k⊥ and k∥, or else of k: a centre, two edges, or all three."""
+    found = {}
+    for name, pattern in AXES.items():
+        others = "(?![ _]?(per|par|los|⊥|∥))" if name == "k" else ""
+        centre = _wavenumber(f"{pattern}{others}(?!({LOW}|{HIGH})(?![a-z])){CENTRE}")
+        edges = table.find(_wavenumber(pattern + LOW), _wavenumber(pattern + HIGH))
+        if columns := (table.find(centre) or {}) | (edges or {}):
+            found[name] = table, columns, table.numbers(list(columns))
+    if "k_perp" in found or "k_par" in found:
+        return (
+            {name: found[name] for name in ("k_perp", "k_par")}
+            if len(found.keys() - {"k"}) == 2
+            else {}
+        )
+    return found
+
+
+def _wavenumber(pattern: str) -> Column:
+    return Column(pattern, {"": ""} | WAVENUMBERS)
+
+
+def _matrix(table: Table, sources: dict[str, Path]) -> tuple[np.ndarray, dict[str, Axis]]:
+    """Values whose bins are in files of their own, with k∥ down the rows."""
+    files = {name: _read(path) for name, path in sources.items()}
+    centres = [file.numbers(range(file.width)).ravel() for file in files.values()]
+    values, shape = table.numbers(range(table.width)), tuple(map(len, centres))
     if values.squeeze().shape != tuple(n for n in shape if n > 1):
         raise InputError(
-            f"it has shape {values.shape}, but the bins of {' and '.join(centres)} number {shape}"
+            f"{table.path} has shape {values.shape}, but the bins of {' and '.join(files)} "
+            f"number {shape}"
         )
-    grids = np.meshgrid(*centres.values(), indexing="ij")
-    return (
-        {},
-        {name: grid.ravel() for name, grid in zip(centres, grids, strict=True)},
-        values.ravel(),
+    axes = {}
+    for (name, file), grid in zip(files.items(), np.meshgrid(*centres, indexing="ij"), strict=True):
+        titled = {n: file.find(_wavenumber(AXES[n] + CENTRE)) for n in AXES if n != "k"}
+        if any(columns for other, columns in titled.items() if other != name):
+            raise InputError(f"{file.path} holds '{file.titles[0]}', not `{name}`")
+        columns = titled.get(name) or file.find(_wavenumber(f"k{CENTRE}")) or {0: ""}
+        axes[name] = file, columns, grid.reshape(-1, 1)
+    return values.ravel(), axes
+
+
+def _redshifts(table: Table, by_row: bool) -> Any:
+    """From columns of redshift or frequency, or from a note such as `# z = 8`."""
+    stated = []
+    if by_row and (column := table.find(REDSHIFT)):
+        stated.append(table.numbers(list(column))[:, 0])
+    if by_row and (column := table.find(FREQUENCY)):
+        megahertz = table.numbers(list(column))[:, 0] * list(column.values())
+        stated.append(REST_FREQUENCY_MHZ / megahertz.clip(min=1e-9) - 1)
+    if len(stated) == 2 and np.abs(stated[0] - stated[1]).max() > REDSHIFT_SLACK:
+        raise InputError(f"{table.path}: its redshifts and frequencies disagree; keep one column")
+    return stated[0] if stated else table.stated_number("z|redshift")
+
+
+def _rounding(numbers: np.ndarray) -> np.ndarray:
+    """Half a unit in the last digit that each was written with."""
+    return np.array(
+        [10.0 ** int(Decimal(str(number)).as_tuple().exponent) / 2 for number in numbers]
     )
 
 
-def _columns(table: TextTable) -> tuple[dict[str, str], dict[str, Any], np.ndarray]:
-    usable = {
-        i: title
-        for i, title in enumerate(table.header)
-        if not NOT_DATA.search(title.replace("signal", ""))
-    }
-    titles, columns = {}, {}
-    for name, pattern in COLUMNS.items():
-        matches = [i for i, title in usable.items() if re.match(pattern, title)]
-        edges = [i for side in EDGES.values() for i in matches if side.search(usable[i])]
-        matches = edges if name.startswith("k") and len(edges) == 2 else matches
-        if len(matches) > 1 and matches != edges:
-            raise InputError(
-                f"{' and '.join(repr(usable[i]) for i in matches)} could be one column; keep one"
-            )
-        if matches:
-            titles[name] = _unit_of(usable[matches[0]], name)
-            columns[name] = (
-                table.numbers(matches) if len(matches) > 1 else table.numbers(matches)[:, 0]
-            )
-    power = next((columns.pop(name) for name in ("delta2", "P") if name in columns), None)
-    if power is None or not (
-        {"k_perp", "k_par"} <= columns.keys() or ("k" in columns and "k_perp" not in columns)
-    ):
+def _h(table: Table, stated: Any, given: Units, h: float | None) -> float:
+    """What turns the table's unit of k into 1/Mpc."""
+    if not _settled(table, "little_h", stated, given.little_h, "whether lengths are in Mpc/h"):
+        return 1.0
+    noted = table.stated_number("h")
+    if noted and h and not math.isclose(noted, h, rel_tol=0.01):
         raise InputError(
-            "cannot tell its columns; name them in a header, like 'z, k [h/Mpc], Delta2 [mK^2]' or "
-            "'k_perp [1/Mpc], k_par [1/Mpc], P [mK^2 Mpc^3]', or give the bins in files"
+            f"{table.path} has h = {noted:g}, not {h:g}; convert it to 1/Mpc and Mpc^3"
         )
-    if (frequency := columns.pop("frequency", None)) is not None:
-        columns.setdefault("redshift", REST_FREQUENCY_MHZ / frequency - 1)
-    return titles, columns, power
+    return h or noted or HUBBLE
+
+
+def _settled(table: Table, name: str, stated: Any, given: Any, choices: str) -> Any:
+    """What the header states, or else what was given, unless a note contradicts that."""
+    if stated == "" and given is None:
+        raise InputError(f"{table.path}: its header does not say; give `{name}` ({choices})")
+    if stated == "":
+        hints = {
+            value for value, hint in HINTS[name].items() if re.search(hint, plain(table.notes))
+        }
+        stated = given if given in hints or not hints else min(hints)
+    if given is not None and stated != given:
+        raise InputError(f"{table.path} gives {stated} for `{name}`, not {given}; mend one of them")
+    return stated

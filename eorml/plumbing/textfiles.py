@@ -1,137 +1,306 @@
-"""Tables of numbers in text files, as people and spreadsheets save them."""
+"""Tables in text files, as people and spreadsheets save them, read by declared columns."""
 
 import csv
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from astropy import units
 
 from eorml.plumbing.errors import InputError
 
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eEdD][-+]?\d+)?")
-COMMENT = re.compile(r"#(?!DIV/0!|N/A|VALUE!|REF!|NUM!|NAME\?|NULL!)")  # Not a spreadsheet's error.
+MOST_BYTES = 200_000_000
+NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eEdD][-+]?\d+)?")
+COMMENT_LINE = re.compile(r"\s*#(?!DIV/0!|N/A|VALUE!|REF!|NUM!|NAME\?|NULL!)")
+BEFORE_COMMENT = re.compile(r'((?:"[^"]*"|[^"])*?)(?:(?<=\d)\s+#|#\s|#$)')  # Not Ant#1.
+TITLE = re.compile(r'(?:"[^"]*"| ?\[[^]]{0,40}]| ?\((?:[^()]|\([^)]{0,40}\)){0,40}\)|\S)+')
+SUMMARY_ROW = re.compile(r"((grand |sub)?totals?|sum|mean|average|avg|median|std|count):?", re.I)
+WORD_WITHOUT_NUMBER = re.compile(r"(?<![\w.])(?<!\d )[a-z]{2,}")  # The km of "in km", not "5 km".
 
 
 @dataclass(frozen=True)
-class TextTable:
+class Column:
+    """A column that a reader looks for. Its title is a name, and then any unit."""
+
+    names: str
+    """A regular expression, in lower case."""
+    units: Mapping[str, Any] = field(default_factory=lambda: {"": 1.0})
+    """What each `spelling` of a unit means; "" is a title without one, and None is refused.
+
+    Where "" means 1, a default, the table's notes must not speak of another unit.
+    """
+
+    def unit_in(self, title: str) -> str | None:
+        """What follows the name, or None if the title is another column's."""
+        named = re.match(f"(?:{self.names})(?![a-z])", plain(title))
+        return named and spelling(named.string[named.end() :])
+
+
+def plain(text: str) -> str:
+    """In lower case, without superscripts or LaTeX."""
+    return re.sub(r"[$\\{}]", "", unicodedata.normalize("NFKC", text).lower().replace("−", "-"))
+
+
+def spelling(unit: str) -> str:
+    """Without the punctuation that people differ in."""
+    return re.sub(r"[][()^*_\s]", "", plain(unit)).strip("/-.,:")
+
+
+def scales(default: units.UnitBase, *others: units.UnitBase) -> dict[str, float | None]:
+    """The size in `default` of each unit, under every name that astropy has for it."""
+    sizes = {name.lower(): unit.to(default) for unit in (default, *others) for name in unit.names}
+    return {"": 1.0} | sizes | {f"{name}s": size for name, size in sizes.items()}
+
+
+@dataclass(frozen=True)
+class Table:
     path: Path
-    header: list[str]
-    """The last line of words above the data, in lower case; empty unless it has a word a column."""
-    rows: dict[int, list[str]]
+    titles: list[str]
+    """One for each column, with any unit from a row of units; none if there is no header."""
+    rows: dict[int, list[str]] = field(default_factory=dict)
     """Cells by line number."""
+    notes: str = ""
+    """The comments, any text above the header, and the entries of a column of units."""
 
     @property
     def width(self) -> int:
         return len(next(iter(self.rows.values())))
 
-    def find(self, *wanted: tuple[str, Mapping[str, float]]) -> dict[int, float] | None:
-        """The column and scale for each (names, units), if the header has them all.
+    def cells(self, column: int) -> list[str]:
+        return [cells[column] for cells in self.rows.values()]
 
-        A column is called by one of the `|`-parted names, alone or followed by one of the units.
-        """
-        words = [re.findall("[a-z]+", title) or [""] for title in self.header]
-        named = [
-            [i for i, w in enumerate(words) if w[0] in names.split("|")] for names, _ in wanted
+    def stated(self, name: str) -> str | None:
+        """The value of a note such as `# coordsys=LOC`."""
+        found = re.search(rf"(?:^|[#,;])\s?(?:{name}) ?[=:] ?(.+)", self.notes, re.I | re.M)
+        return found and found[1].strip()
+
+    def stated_number(self, name: str) -> float | None:
+        value = re.split(r"[,;°]| deg", self.stated(name) or "")[0].strip()
+        return _number(value) if NUMBER.fullmatch(value) else None
+
+    def find(self, *columns: Column) -> dict[int, Any] | None:
+        """Where each column is and what its unit means, if the header has them all."""
+        matches = [
+            {
+                i: unit
+                for i, title in enumerate(self.titles)
+                if (unit := c.unit_in(title)) is not None
+            }
+            for c in columns
         ]
-        if not all(named):
+        if not all(matches):
             return None
-        scales: dict[int, float] = {}
-        for columns, (_, units) in zip(named, wanted, strict=True):
-            known = {i: {"": 1.0, **units}.get(" ".join(words[i][1:])) for i in columns}
-            usable = {i: scale for i, scale in known.items() if scale}
-            if len(usable) != 1:
-                titles = " and ".join(f"'{self.header[i]}'" for i in usable or columns)
-                problem = "could be one column; rename one" if usable else "has an unknown unit"
-                raise InputError(f"{self.path}: {titles} {problem}. Units: {', '.join(units)}")
-            scales |= usable
-        return scales
+        return dict(map(self._one_of, columns, matches))
 
-    def numbers(self, columns: list[int], rows: Iterable[int] | None = None) -> np.ndarray:
-        """(rows, columns) values, of all rows or of those at these positions."""
-        picked = self._items if rows is None else [self._items[row] for row in rows]
-        for line, cells in picked:
-            for column in columns:
-                if not NUMBER.fullmatch(cells[column]):
-                    raise InputError(
-                        f"{self.path}, line {line}: '{cells[column]}' is not a number; "
-                        "write numbers such as -1234.5"
-                    )
-        return np.array(
-            [[float(cells[c].lower().replace("d", "e")) for c in columns] for _, cells in picked]
-        ).reshape(-1, len(columns))
+    def _one_of(self, column: Column, matches: dict[int, str]) -> tuple[int, Any]:
+        usable = [i for i, unit in matches.items() if column.units.get(unit) is not None]
+        titles = " and ".join(f"'{self.titles[i]}'" for i in usable or matches)
+        if len(usable) > 1:
+            raise InputError(f"{self.path}: {titles} could be one column; rename one")
+        if not usable:
+            known = ", ".join(
+                [name for name, size in column.units.items() if name and size is not None][:8]
+            )
+            raise InputError(f"{self.path}: {titles} has an unknown unit; eorml knows {known}")
+        if not matches[usable[0]] and column.units[""] == 1:
+            self._require_default_unit(column)
+        return usable[0], column.units[matches[usable[0]]]
 
-    @cached_property
-    def _items(self) -> list[tuple[int, list[str]]]:
-        return list(self.rows.items())
+    def unnamed(self, *columns: Column) -> dict[int, Any]:
+        """Like `find`, for a table without a header, whose columns must be these, in this order."""
+        for line in plain(self.notes).splitlines():
+            named = (re.search(rf"\b(?=\w\w)(?:{column.names})\b", line) for column in columns)
+            if (places := [name.start() for name in named if name]) != sorted(places):
+                raise InputError(f"{self.path}: '{line}' is not a header; give one name a column")
+        for column in columns:
+            self._require_default_unit(column)
+        return {i: column.units[""] for i, column in enumerate(columns)}
+
+    def _require_default_unit(self, column: Column) -> None:
+        for word in WORD_WITHOUT_NUMBER.findall(plain(self.notes)):
+            if column.units.get(word, column.units[""]) != column.units[""]:
+                raise InputError(
+                    f"{self.path} mentions the unit '{word}' outside its header; "
+                    "write each column's unit after its name, in brackets"
+                )
+
+    def numbers(self, columns: Sequence[int]) -> np.ndarray:
+        """(rows, columns) finite values."""
+        values = np.array([[_number(cells[c]) for c in columns] for cells in self.rows.values()])
+        if len(bad := np.argwhere(~np.isfinite(values))):
+            line = list(self.rows)[bad[0, 0]]
+            raise InputError(
+                f"{self.path}, line {line}: '{self.rows[line][columns[bad[0, 1]]]}' is not a "
+                "number; write numbers such as -1234.5"
+            )
+        return values
+
+    def measured(self, columns: Mapping[int, float]) -> np.ndarray:
+        """The values of the columns that `find` gave, in their default units."""
+        values = self.numbers(list(columns))
+        last, total = values[-1], values[:-1].sum(0)
+        if len(values) > 3 and last[:2].all() and np.allclose(last, total, rtol=1e-5):
+            raise InputError(f"{self.path}, line {max(self.rows)} is a row of totals; delete it")
+        return values * list(columns.values())
 
 
-def read_table(path: Path, *, narrow: bool = False, below: str | None = None) -> TextTable:
-    """Read cells parted by commas, semicolons, tabs or spaces, below any titles and a header.
+def read_table(path: Path, *columns: Column) -> Table:
+    """Read cells parted by commas, semicolons, tabs or spaces.
 
-    Args:
-        narrow: a row may be a single number.
-        below: a word of the header, for a table whose rows are not mostly numbers.
+    The header is the line that names the declared columns. Every line below it is a row, apart
+    from comments and a row of units.
     """
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError(f"{path} is over {MOST_BYTES / 1e6:.0f} MB, too large for a table")
+        lines = path.read_text(encoding="utf-8-sig").replace("−", "-").split("\n")
+        return _table(path, dict(enumerate(lines, 1)), columns)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    above: list[list[str]] = []
-    rows: dict[int, list[str]] = {}
-    for line, content in enumerate(text.replace("−", "-").splitlines(), 1):
-        data, comment, *_ = *COMMENT.split(content, 1), ""
-        cells = _cells(data)
-        filled = sum(map(bool, cells))
-        # Numbers with a decimal comma count as data here, so that they are refused by name.
-        numeric = sum(bool(NUMBER.fullmatch(cell.replace(",", "."))) for cell in cells)
-        starts = numeric >= (1 if narrow and filled == 1 else 2) and 2 * numeric >= filled
-        if below:
-            starts = any(below in words and len(words) > 1 for words in above[-1:]) and numeric > 0
-        if cells and (rows or starts):
-            rows[line] = cells
-        elif not rows and (words := cells or _cells(comment.replace("#", ""))):
-            above.append([word.lower() for word in words])
-    if not rows and below:
-        raise InputError(f"{path} has no rows below a header with a column `{below}`; add one")
-    if not rows:
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table: {error}") from None
+
+
+def _table(path: Path, lines: dict[int, str], columns: Sequence[Column]) -> Table:
+    texts = [_without_comment(text) for text in lines.values()]
+    delimiter = next(filter(None, map(_delimiter, reversed(texts))), None)
+    rows = dict(_records(texts, delimiter)) if delimiter else {}
+    if not rows or not delimiter:
         raise InputError(f"{path} has no rows of numbers; save it as a table of text")
-    # Spreadsheets pad a table with empty columns.
-    widest = max(map(len, rows.values()))
-    empty = {i for i in range(widest) if not any(any(cells[i : i + 1]) for cells in rows.values())}
-    rows = {line: _without(cells, empty) for line, cells in rows.items()}
-    above = [_without(words, empty) for words in above]
-    first, width = next((line, len(cells)) for line, cells in rows.items())
+    last = max(reversed(rows.values()), key=lambda cells: _numeric(cells) > 0)
+    start = next(line for line, cells in rows.items() if _is_data(cells, last))
+    above = {line: texts[line - 1] or lines[line].replace("#", "") for line in range(1, start)}
+    top, titles = _header(above, set(rows), last, columns)
+    rows = {line: cells for line, cells in rows.items() if line > (top or start - 1)}
+    head = {top: titles} if top else {}
+    known = {unit for column in columns for unit in column.units if unit}
+    for line, text in above.items():
+        cells = rows.get(line) or _split(text, delimiter)
+        if (
+            len(head) == 1
+            and line > top
+            and _are_units(cells, last, None if line in rows else known)
+        ):
+            head[line] = cells
+    rows = {line: cells for line, cells in rows.items() if line not in head}
+    aligned = _aligned(path, head | rows, delimiter)
+    filled = [i for i in range(len(aligned[start])) if any(aligned[line][i] for line in rows)]
+    rows = {line: [aligned[line][i] for i in filled] for line in rows}
+    totals = [line for line, cells in rows.items() if any(map(SUMMARY_ROW.fullmatch, cells))]
+    if 0 < len(totals) < len(rows):
+        raise InputError(f"{path}, line {totals[0]} sums up other rows; start it with #")
+    titles = [" ".join(aligned[line][i] for line in head).strip() for i in filled if head]
+    notes = [
+        text.removeprefix(texts[line - 1]) if line in aligned else text
+        for line, text in lines.items()
+        if (line < start or "#" in text) and (texts[line - 1] or line not in head)
+    ]
+    for i, title in enumerate(titles):
+        if "unit" in title.lower():
+            notes += sorted({cells[i] for cells in rows.values()})
+    return Table(path, titles, rows, "\n".join(" ".join(note.split()) for note in notes if note))
+
+
+def _without_comment(line: str) -> str:
+    if "#" not in line:
+        return line
+    if COMMENT_LINE.match(line):
+        return ""
+    return before[1] if (before := BEFORE_COMMENT.match(line)) else line
+
+
+def _records(texts: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, by the line that they start on."""
+    if delimiter == " ":
+        texts = [" ".join(text.split()) for text in texts]
+    reader = csv.reader((f"{text}\n" for text in texts), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    for record in reader:
+        cells = [cell.strip() for cell in record]
+        if reader.line_num > line and any(re.search(r"\d", c.partition("\n")[2]) for c in cells):
+            raise csv.Error(f"a quote on line {line} is not closed there")
+        if any(cells):
+            yield line, cells
+        line = reader.line_num + 1
+
+
+def _split(text: str, delimiter: str) -> list[str]:
+    return next(_records([text], delimiter), (0, []))[1]
+
+
+def _delimiter(text: str) -> str | None:
+    """What parts the numbers of this line, if it has any."""
+    counts = {mark: _numeric(_split(text, mark)) for mark in ";\t," if mark in text.strip()}
+    if any(counts.values()):
+        return max(counts, key=counts.__getitem__)
+    return " " if _numeric(_split(text, " ")) else None
+
+
+def _number(cell: str) -> float:
+    return float(cell.lower().replace("d", "e")) if NUMBER.fullmatch(cell) else np.nan
+
+
+def _numeric(cells: list[str]) -> int:
+    """Numbers with a decimal comma count here, so that their rows are refused by name."""
+    return sum(bool(NUMBER.fullmatch(cell.replace(",", "."))) for cell in cells)
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return list(filter(None, cells))
+
+
+def _is_data(cells: list[str], last: list[str]) -> bool:
+    """Whether a row is mostly numbers, or is like the last row."""
+    numeric, filled = _numeric(cells), len(_filled(cells))
+    return numeric >= max(2, filled / 2) or (
+        numeric >= _numeric(last) and filled >= len(_filled(last))
+    )
+
+
+def _header(
+    above: dict[int, str], uncommented: set[int], last: list[str], columns: Sequence[Column]
+) -> tuple[int, list[str]]:
+    """The line that best names the columns, else the last with a word for each; or 0."""
+    candidates: list[tuple[tuple[int, ...], int, list[str]]] = [((), 0, [])]
+    for line, text in above.items():
+        words = [word.strip('"') for word in TITLE.findall(" ".join(text.split()))]
+        for titles in (words, *(_split(text, mark) for mark in ";\t," if mark in text)):
+            fits = len(titles) == len(last) or len(_filled(titles)) == len(_filled(last))
+            named = sum(any(c.unit_in(title) is not None for c in columns) for title in titles)
+            declared = named >= min(2, len(columns), len(last)) and not _numeric(titles)
+            if declared and (fits or line in uncommented):
+                candidates.append(((1, fits, line in uncommented, named), line, titles))
+            elif fits and len(_filled(titles)) > max(len(last) - 2, _numeric(titles)):
+                candidates.append(((0,), line, titles))
+    return max(candidates, key=lambda candidate: candidate[:2])[1:]
+
+
+def _are_units(cells: list[str], last: list[str], known: set[str] | None) -> bool:
+    """Words above the numbers. A comment must also have a `known` unit for each column."""
+    words = {spelling(cell) for cell, below in zip(cells, last, strict=False) if _numeric([below])}
+    if known is not None:
+        return len(cells) == len(last) and bool(words & known) and not _numeric(cells)
+    return any(words) and not _numeric(cells)
+
+
+def _aligned(path: Path, rows: dict[int, list[str]], delimiter: str) -> dict[int, list[str]]:
+    """Rows of one length. Tabs may only line columns up, and spreadsheets pad rows."""
+    if len(set(map(len, rows.values()))) > 1 and delimiter == "\t":
+        rows = {line: _filled(cells) for line, cells in rows.items()}
+    if len(set(map(len, rows.values()))) > 1:
+        ends = {line: max(i for i, c in enumerate(cells) if c) for line, cells in rows.items()}
+        rows = {line: cells[: ends[line] + 1] for line, cells in rows.items()}
+    first = min(rows)
     for line, cells in rows.items():
-        if len(cells) != width:
+        if len(cells) != len(rows[first]):
             raise InputError(
-                f"{path}: line {line} has {len(cells)} values but line {first} has {width}; "
-                "mend it, or start it with # to leave it out"
+                f"{path}: line {line} has {len(cells)} values but line {first} has "
+                f"{len(rows[first])}; mend it, or start it with # to leave it out"
             )
-    titled = (words for words in above[::-1] if len(words) >= width and not any(words[width:]))
-    header = next(
-        (words[:width] for words in titled if sum(map(bool, words)) >= max(1, width - 1)), []
-    )
-    if below and below not in header:
-        raise InputError(f"{path}: its header must name each of its {width} columns")
-    return TextTable(path, header, rows)
-
-
-def _cells(line: str) -> list[str]:
-    separator = next((mark for mark in ";\t," if mark in line.strip()), None)
-    # A unit in brackets belongs to the name before it.
-    words = re.findall(r'(?:"[^"]*"|\s*\[[^]]*]|\s*\((?:[^()]|\([^)]*\))*\)|\S)+', line)
-    parts = (
-        next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else words
-    )
-    cells = [part.strip().strip('"').strip() for part in parts]
-    # Several tabs may only line columns up.
-    return cells if any(cells) and separator != "\t" else list(filter(None, cells))
-
-
-def _without(cells: list[str], columns: set[int]) -> list[str]:
-    return [cell for index, cell in enumerate(cells) if index not in columns]
+    return rows

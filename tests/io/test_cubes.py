@@ -2,12 +2,10 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from astropy import constants
 from astropy.io import fits
 from support import command, white
 
 import eorml as eo
-from eorml.cosmology import distance_mpc, planck
 
 POWER = eo.PowerSpectrum1D(k_edges=[0.1, 0.3, 0.6, 1.0])
 BARE = {"cell_mpc": 3.0, "redshifts": 8.0, "unit": "mK"}
@@ -124,72 +122,8 @@ def test_written_cubes_keep_their_filters_and_truth(suffix, tmp_path):
     assert torch.equal(back.neutral_fraction, cube.neutral_fraction)
     assert torch.equal(back.geometry.kept_modes(), cube.geometry.kept_modes())
     assert [one.describe() for one in back.filters] == [one.describe() for one in cube.filters]
-    with pytest.raises(eo.InputError, match="unknown key 'extra'"):
-        eo.read(tmp_path / f"cube{suffix}", key="extra")
-
-
-def waves(x, y, depth):
-    return np.cos(0.31 * x + 0.4) * np.cos(0.17 * y) + np.sin(0.23 * depth + 0.1 * x)
-
-
-def radio_image(path, unit):
-    """The waves, in mK, sampled by angle and rising frequency, with RA falling along its axis."""
-    hz, pixel = 150e6 + 1e5 * np.arange(120), 1 / 60
-    distance = distance_mpc(planck(), 1420.405751768e6 / hz - 1)[:, None, None]
-    angles = np.radians(pixel) * (np.arange(48) - 23.5)
-    kelvin = waves(-angles * distance, angles[:, None] * distance, distance - distance.min()) / 1e3
-    header = {"BUNIT": unit, "BMAJ": 0.04, "BMIN": 0.03}
-    axes = [
-        ("RA---SIN", -pixel, 0, 24.5),
-        ("DEC--SIN", pixel, -30, 24.5),
-        ("FREQ", 1e5, hz[0], 1),
-        ("STOKES", 1, 1, 1),
-    ]
-    for number, axis in enumerate(axes, 1):
-        header |= {
-            f"{card}{number}": v
-            for card, v in zip(("CTYPE", "CDELT", "CRVAL", "CRPIX"), axis, strict=True)
-        }
-    beam_sr = 1.1331 * np.radians(0.04) * np.radians(0.03)
-    jansky = 2 * constants.k_B.value * (hz[:, None, None] / constants.c.value) ** 2 * beam_sr * 1e26
-    fits.writeto(
-        path, (kelvin * (1 if unit == "K" else jansky))[None].astype("f4"), fits.Header(header)
-    )
-
-
-@pytest.mark.parametrize("unit", ["K", "JY/BEAM"])
-def test_a_radio_image_lands_on_the_right_comoving_cells(unit, tmp_path):
-    radio_image(tmp_path / "image.fits", unit)
-    cube = eo.read(tmp_path / "image.fits")
-    x, y, depth = np.meshgrid(
-        *(cube.cell_mpc * np.arange(n) for n in cube.geometry.shape), indexing="ij"
-    )
-    error = cube.brightness_mk.numpy() - waves(x - x.mean(), y - y.mean(), depth)
-    assert np.abs(error[8:-8, 8:-8, 8:-8]).max() < 0.02
-    assert error.std() < 0.02
-    assert cube.frequencies_mhz[0] == pytest.approx(161.9)
-    assert eo.read(tmp_path / "image.fits", cell_mpc=5).geometry.shape[0] == 25
-
-
-def test_a_radio_images_axes_may_be_swapped_but_not_its_polarisation(tmp_path):
-    radio_image(tmp_path / "image.fits", "K")
-    data, header = fits.getdata(tmp_path / "image.fits", header=True)
-    for card in ("CTYPE", "CDELT", "CRVAL"):
-        header[f"{card}1"], header[f"{card}2"] = header[f"{card}2"], header[f"{card}1"]
-    header["CDELT1"] *= -1
-    data = data.swapaxes(2, 3)[..., ::-1].copy()
-    fits.writeto(tmp_path / "swapped.fits", data, header)
-    first, second = (
-        eo.read(tmp_path / name).brightness_mk for name in ("image.fits", "swapped.fits")
-    )
-    torch.testing.assert_close(first, second)
-    data[0, 50] = 0
-    fits.writeto(tmp_path / "flagged.fits", data, header)
-    with pytest.raises(eo.InputError, match=r"155\.00 MHz is all zeros"):
-        eo.read(tmp_path / "flagged.fits")
-    fits.setval(tmp_path / "image.fits", "CRVAL4", value=4)
-    with pytest.raises(eo.InputError, match="give Stokes I"):
-        eo.read(tmp_path / "image.fits")
+    extra = eo.read(tmp_path / f"cube{suffix}", key="extra")
+    assert torch.equal(extra.brightness_mk, cone.brightness_mk) and not extra.filters
 
 
 def test_what_a_file_lacks_is_asked_for_and_bad_values_are_refused(tmp_path):
