@@ -62,6 +62,7 @@ class Cube:
                 raise InputError("21cmFAST's objects know their own grid; give the object alone")
             found = native.unpacked(brightness_mk)
             brightness_mk, neutral_fraction = found.brightness_mk, found.neutral_fraction
+            spin_temperature_k = found.spin_temperature_k
             cell_mpc, cosmology = found.cell_mpc, found.cosmology
             redshifts = found.redshift or redshifts_at(cosmology, found.distances_mpc)
         if cell_mpc is None or redshifts is None:

@@ -5,6 +5,7 @@ Everything follows from the run's seed and a simulation's index, so campaigns ca
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -75,6 +76,9 @@ class Design(ABC):
         noise_seeds = [seeds.derive(self.seed, index // self.turns, purpose) for index in indices]
         return Rows(self.parameters(indices), self.sky_seeds(indices, sky), noise_seeds)
 
+    def require_unchanged(self, folder: Path) -> None:  # noqa: B027
+        """Refuse a campaign's folder if what its rows came from has been rewritten."""
+
     def describe(self) -> dict[str, Any]:
         return {
             "prior": self.proposal and self.proposal.describe(),
@@ -119,6 +123,9 @@ class LibraryRows(PriorDraws):
 
     def sky_seeds(self, indices: range, sky: Sky) -> list[int]:
         return [self.library.seed(self.role, index) for index in indices]
+
+    def require_unchanged(self, folder: Path) -> None:
+        self.library.require_unchanged(folder, self.role)
 
 
 @dataclass(frozen=True)

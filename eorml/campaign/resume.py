@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from eorml.campaign import store
+from eorml.campaign.design import LibraryRows
 from eorml.campaign.dispatch import Dispatch
+from eorml.campaign.job import Job
 from eorml.campaign.migration import migrated
 from eorml.campaign.process import DEATH, OVERRUN
 from eorml.plumbing import files
@@ -41,15 +43,24 @@ def usable_shards(dispatch: Dispatch) -> list[store.Shard]:
         shards = []
     else:
         require_same(job.folder, stored, job.settings)
-    if unconfirmed := bool(shards) and lacks_uses(stored, job.settings):
+    if shards and _in_doubt(shards[0], job):
         _confirm(shards, dispatch)
     for useless in set(found) - set(shards):
         useless.path.unlink(missing_ok=True)
     shards = [piece for shard in shards for piece in _without_retries(shard, dispatch)]
-    if unconfirmed and shards and lacks_uses(shards[0].description()["settings"], job.settings):
-        # The first file speaks for the campaign, and from now on says what the code uses.
+    if shards and _in_doubt(shards[0], job):
+        # The first file speaks for the campaign, so it is written again as confirmed.
         shards[:1] = store.cut(shards[0], [range(shards[0].start, shards[0].stop)], job.settings)
     return shards
+
+
+def _in_doubt(shard: store.Shard, job: Job) -> bool:
+    """The first release did not record all that a user's code uses, and misread some cubes."""
+    description = shard.description()
+    of_library = isinstance(job.design, LibraryRows)
+    return description["revision"] == 1 and (
+        of_library or lacks_uses(migrated(description, [shard]), job.settings)
+    )
 
 
 def _differ_only_by_mends(stored: Any, wanted: Any) -> bool:
@@ -77,7 +88,7 @@ def _set_aside(shards: list[store.Shard], settings: dict[str, Any]) -> None:
 
 
 def _confirm(shards: list[store.Shard], dispatch: Dispatch) -> None:
-    """Repeat the first and last seeds of files that do not record what a user's code uses."""
+    """Repeat the first and last seeds, and refuse stored results that come out otherwise."""
     job, group = dispatch.job, dispatch.options.per_seed
     column = "summary" if job.batches.summary else "brightness_mk"
     for shard, indices in (
@@ -93,8 +104,8 @@ def _confirm(shards: list[store.Shard], dispatch: Dispatch) -> None:
             )
         if old is not None and new is not None and not _alike(old, new):
             raise InputError(
-                f"{job.folder} holds results that your code no longer gives; restore what it "
-                "reads and calls, or choose another folder"
+                f"{job.folder} holds results that your code or cubes no longer give; restore "
+                "what they depend on, or choose another folder"
             )
 
 

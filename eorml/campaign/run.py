@@ -129,4 +129,5 @@ def fill(
         shards = usable_shards(dispatch)
         manifest = {"size": options.size, "settings": job.settings}
         files.write_json(job.folder / store.MANIFEST, "campaign", manifest)
+        design.require_unchanged(job.folder)
         dispatch.run(shards, Campaign(job.folder).causes(), label)

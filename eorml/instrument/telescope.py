@@ -105,12 +105,7 @@ class Telescope(Record, Step):
             return replace(layouts.preset(self.array.lower()), **given)
         if not Path(self.array).is_file():
             raise InputError(f"{unknown('array', self.array, layouts.PRESETS)} (nor is it a file)")
-        positions, latitude = layouts.read_antennas(Path(self.array), self.coordinates)
-        given = {"latitude_deg": latitude, "drifts": False} | given
-        for name in ("latitude_deg", "aperture_m", "sefd"):
-            if given.get(name) is None:
-                raise InputError(f"{name} is missing; an antenna file needs it")
-        return layouts.Array(positions, **given)
+        return layouts.read_array(Path(self.array), self.coordinates, **given)
 
     @property
     def antennas_m(self) -> np.ndarray:

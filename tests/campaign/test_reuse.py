@@ -203,7 +203,7 @@ def test_rows_that_a_released_summary_dropped_are_made_again(tmp_path):
     if identity.describe(scope["summary"])["code"] != old.settings["summary"]["code"]:
         pytest.skip("the stored digest is of another Python's bytecode")
     wedge = eo.Wedge(correct_edge=False)
-    with pytest.raises(eo.InputError, match="no longer gives"):
+    with pytest.raises(eo.InputError, match="no longer give"):
         released("cone-dropped", tmp_path, scope["summary"], wedge)
     scope["SCALE"] = 1
     mended = released("cone-dropped", tmp_path, scope["summary"], wedge)

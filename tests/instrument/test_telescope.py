@@ -172,3 +172,13 @@ def test_cubes_that_it_cannot_observe_are_refused():
         SKA(eo.Cube(torch.zeros(8, 8, 8), 4.0, 30.0), seed=0)
     with pytest.raises(eo.InputError, match="measures no mode"):
         eo.Telescope("hera-350", hours=1)(eo.Cube(torch.zeros(4, 4, 4), 1.0, 8.0), seed=0)
+
+
+def test_a_second_telescope_cannot_double_the_noise():
+    sky, telescope = eo.Cube(torch.zeros(8, 8, 8), 4.0, 8.0), eo.Telescope("ska-aa4", hours=100)
+    once = telescope(sky, seed=0)
+    for again in (telescope, telescope.replace(hours=1000)):
+        with pytest.raises(eo.InputError, match="already have a telescope's noise"):
+            again(eo.Wedge()(once), seed=1)
+    beam_first = telescope(telescope.replace(noise=False)(sky, seed=0), seed=0)
+    torch.testing.assert_close(beam_first.brightness_mk, once.brightness_mk)
