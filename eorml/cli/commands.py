@@ -3,18 +3,20 @@
 import atexit
 import gc
 import os
-import re
 import shlex
 import signal
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from eorml.cli import options
+from eorml.cli.options import CubePath, Overrides, RecipePath, RunPath, WorkerCount, among, takes
 from eorml.plumbing.errors import EormlError
 
 app = typer.Typer(
@@ -24,36 +26,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A TOML recipe.")]
-RunPath = Annotated[Path, typer.Option(metavar="DIR", help="Where the run is kept.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Change a setting; may be repeated."),
-]
-WorkerCount = Annotated[
-    int | None, typer.Option("--workers", min=1, help="Processes; by default one for each core.")
-]
-CubePath = Annotated[Path, typer.Argument(metavar="FILE", help="A cube, in any form.")]
-METADATA = ("cell_mpc", "redshifts", "lowest_redshift", "unit", "key", "beam_arcsec")
-INFERENCE = ("state", "quantity", "little_h", "k", "k_perp", "k_par")
-CellMpc = Annotated[float | None, typer.Option(help="The comoving side of a cell, without h.")]
-Redshifts = Annotated[
-    float | None, typer.Option("--redshifts", "--redshift", help="Of a coeval box.")
-]
-LowestRedshift = Annotated[float | None, typer.Option(help="Of a light cone's first slice.")]
-Unit = Annotated[str | None, typer.Option(help="Of the brightness: mK, K or Jy/beam.")]
-Key = Annotated[str | None, typer.Option(help="Which array, in a file with several.")]
-BeamArcsec = Annotated[float | None, typer.Option(help="A FITS image's FWHM, if it has no BMAJ.")]
-BinFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A table's bin centres.")]
-WedgeAngle = Annotated[
-    str | None, typer.Option(metavar="DEGREES|horizon", help="That the data have had.")
-]
-Array = Annotated[str | None, typer.Option(help="That observed the data, such as ska-aa4.")]
-Hours = Annotated[float | None, typer.Option(help="Of that observation.")]
-Apply = Annotated[
-    bool, typer.Option("--apply", help="Apply that telescope and wedge to a clean sky.")
-]
 
 
 @contextmanager
@@ -126,40 +98,35 @@ def _show(results: dict[str, Any], out: Path) -> None:
 
 
 @app.command()
+@takes(options.METADATA, options.OBSERVATION)
 def infer(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run's folder.")],
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A cube, or a table of its power.")],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default in the run's observations/.")
     ] = None,
-    state: Annotated[
-        str | None, typer.Option(help="Of a cube: clean, measured or filtered.")
-    ] = None,
-    cell_mpc: CellMpc = None,
-    redshifts: Redshifts = None,
-    lowest_redshift: LowestRedshift = None,
-    unit: Unit = None,
-    key: Key = None,
-    beam_arcsec: BeamArcsec = None,
-    quantity: Annotated[str | None, typer.Option(help="Of a table: P or delta2.")] = None,
-    little_h: Annotated[
-        bool | None, typer.Option(help="Whether a table's lengths are in Mpc/h.")
-    ] = None,
-    k: BinFile = None,
-    k_perp: BinFile = None,
-    k_par: BinFile = None,
+    **given: Any,
 ) -> None:
     """Find the posterior for your own observation."""
-    options = _given(locals(), *METADATA, *INFERENCE)
     from eorml.pipeline.infer import infer as run_inference
 
-    results = run_inference(folder, file, out=out, **options)
+    results = run_inference(folder, file, out=out, **given)
     if applied := results["data"]["steps_applied"]:
         print(f"Applied to the data: {' '.join(applied).removeprefix('+ ')}.")
     _show(results, out or folder / "observations" / results["data"]["name"])
 
 
+def _cube(file: Path, given: dict[str, Any]) -> Any:
+    from eorml.pipeline import single
+
+    steps = single.filters(**among(options.FILTERS, given))
+    return single.load(
+        file, among(options.METADATA, given), steps, **among(options.APPLYING, given)
+    )
+
+
 @app.command()
+@takes(options.METADATA, options.FILTERS, options.APPLYING)
 def summarize(
     file: CubePath,
     kind: Annotated[str, typer.Option(help="A recipe's kind of summary.")] = "power-1d",
@@ -170,32 +137,22 @@ def summarize(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default it is printed.")
     ] = None,
-    cell_mpc: CellMpc = None,
-    redshifts: Redshifts = None,
-    lowest_redshift: LowestRedshift = None,
-    unit: Unit = None,
-    key: Key = None,
-    beam_arcsec: BeamArcsec = None,
-    wedge: WedgeAngle = None,
-    telescope: Array = None,
-    hours: Hours = None,
-    apply: Apply = False,
+    **given: Any,
 ) -> None:
     """Measure a summary of a cube, as CSV."""
-    options = _given(locals(), *METADATA)
     from eorml.pipeline import single
     from eorml.plumbing import files
 
     if out:
         files.require_new(out)
-    cube = single.load(file, options, wedge, telescope, hours, apply)
-    text = single.as_csv(single.summarize(cube, kind, settings or ()))
+    text = single.as_csv(single.summarize(_cube(file, given), kind, settings or ()))
     if out:
         files.write_text(out, text)
     print(f"Wrote {out}." if out else text.rstrip())
 
 
 @app.command()
+@takes(options.METADATA, options.FILTERS, options.APPLYING)
 def reconstruct(
     file: CubePath,
     out: Annotated[
@@ -204,29 +161,14 @@ def reconstruct(
     weights: Annotated[
         str | None, typer.Option(help="A shipped network or a file; by default it suits the data.")
     ] = None,
-    cell_mpc: CellMpc = None,
-    redshifts: Redshifts = None,
-    lowest_redshift: LowestRedshift = None,
-    unit: Unit = None,
-    key: Key = None,
-    beam_arcsec: BeamArcsec = None,
-    wedge: WedgeAngle = None,
-    telescope: Array = None,
-    hours: Hours = None,
-    apply: Apply = False,
+    **given: Any,
 ) -> None:
     """Map the ionised regions of a wedge-filtered cube."""
-    options, out = _given(locals(), *METADATA), out or Path(f"{file.stem}-ionised.h5")
     from eorml.pipeline import single
 
-    share = single.reconstruct(
-        single.load(file, options, wedge, telescope, hours, apply), weights, out
-    )
+    out = out or Path(f"{file.stem}-ionised.h5")
+    share = single.reconstruct(_cube(file, given), weights, out)
     print(f"Wrote {out}; about {share:.0%} of the voxels are ionised.")
-
-
-def _given(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: arguments[name] for name in names if arguments[name] is not None}
 
 
 @app.command()
@@ -236,8 +178,9 @@ def forecast(
     """Rank a recipe's summaries by their Fisher information over the prior. Also under mpiexec."""
     with _root_of(workers) as started:
         from eorml.pipeline.forecast import forecast as run_forecast
+        from eorml.pipeline.recipe import Recipe
 
-        results = run_forecast(recipe, out, overrides or (), started)
+        results = run_forecast(Recipe.load(recipe, overrides or ()), out, started)
     for name, row in results["ranking"].items():
         print(
             f"{name}: {row['median_gain']:.2f} ± {row['error']:.2f} nats over the prior; "
@@ -254,7 +197,8 @@ def plan(recipe: RecipePath, overrides: Overrides = None, workers: WorkerCount =
     from eorml.pipeline.plan import plan as make_plan
     from eorml.pipeline.recipe import Recipe
 
-    print(make_plan(Recipe.load(recipe, overrides or ()), workers or usable_cores()))
+    say = partial(print, file=sys.stderr, flush=True)
+    print(make_plan(Recipe.load(recipe, overrides or ()), workers or usable_cores(), say))
 
 
 @app.command()
@@ -274,7 +218,7 @@ def train(
 @app.command()
 def status(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]) -> None:
     """Show how far a run has got, even while it is running."""
-    from eorml.pipeline.folder import status as read_status
+    from eorml.pipeline.status import status as read_status
 
     print("\n".join(read_status(folder)))
 
@@ -301,10 +245,4 @@ def main() -> None:
     try:
         app(prog_name="eorml")
     except EormlError as error:
-        sys.exit(f"error: {_with_flags(str(error))}")
-
-
-def _with_flags(message: str) -> str:
-    """Errors put a function's argument in backticks; on the command line it is an option."""
-    options = "|".join([*METADATA, *INFERENCE, "out", "wedge", "apply", "telescope", "hours"])
-    return re.sub(f"`({options})`", lambda name: "--" + name[1].replace("_", "-"), message)
+        sys.exit(f"error: {options.with_flags(str(error))}")

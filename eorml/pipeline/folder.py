@@ -1,110 +1,120 @@
-"""Where a run keeps what. Results that depend on settings are filed under a digest of them."""
+"""A run's folder. Every product is filed under a digest of all that made it.
 
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+The answers at the top of the folder are copies or renderings of those products. They are always
+replaced together, and those that they replace move to `earlier/`.
+"""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock, Timeout
-
-from eorml.campaign import store
-from eorml.campaign.campaign import RUN_FILE, Campaign
-from eorml.campaign.design import Design, Role
-from eorml.campaign.run import require_same, sky_settings
-from eorml.pipeline import learned
-from eorml.pipeline.recipe import Recipe
 from eorml.plumbing import files
 from eorml.plumbing.errors import InputError, StorageError
-from eorml.plumbing.identity import describe, fingerprint
+from eorml.plumbing.identity import fingerprint
 
-POSTERIOR, RESULTS, REPORT, SAMPLES = "posterior.h5", "results.json", "report.html", "samples"
-FISHER = "fisher"
-
-
-def claim(path: Path) -> AbstractContextManager[None]:
-    """A run and a forecast may share a folder, and then share their simulations."""
-    started = (f"{name}/*/*/{store.MANIFEST}" for name in (FISHER, learned.FOLDER))
-    return files.claim(path, RUN_FILE, *started)
-
-
-@dataclass(frozen=True)
-class RunFolder:
-    path: Path
-    recipe: Recipe
-
-    def skies(self, role: Role) -> Path:
-        recipe, settings = self.recipe, self.recipe.campaigns()[role]
-        name: str = "realisation" if settings.get("one_sky") else role
-        if "at" in settings:
-            sky = recipe.mock_sky if role == "mock" else recipe.sky
-            name += "-" + fingerprint(describe([sky, settings["at"], recipe.prior, recipe.seed]))
-        return self.path / "skies" / name
-
-    def summaries(self, role: Role) -> Path:
-        steps = self.recipe.mock_steps if role == "mock" else self.recipe.steps
-        observation = [describe(steps), describe(self.recipe.summary)]
-        return self.path / "summaries" / fingerprint(observation) / self.skies(role).name
-
-    def start(self) -> None:
-        """Record the recipe, refusing one whose skies would differ from those already here."""
-        recipe = self.recipe
-        design = Design(recipe.prior, recipe.seed, recipe.campaign.per_seed, "training")
-        settings = sky_settings(recipe.sky, design)
-        # Each campaign checks this too, but only after the mock has been simulated.
-        if any(any(self.path.glob(f"**/{name}/*.h5")) for name in ("training", "realisation")):
-            with suppress(StorageError):
-                stored = files.read_json(self.path / RUN_FILE, "run")
-                require_same(self.path, stored["skies"], settings)
-        campaigns: dict[str, Path] = {}
-        for role in list(recipe.campaigns())[1:]:
-            if recipe.campaign.keep_skies:
-                campaigns[role] = self.skies(role)
-            campaigns[f"{role} summaries" if role in campaigns else role] = self.summaries(role)
-        content = {
-            "campaigns": {name: str(at.relative_to(self.path)) for name, at in campaigns.items()},
-            "skies": settings,
-            "recipe": describe(recipe.tables),
-            "recipe_folder": str(recipe.folder),
-        }
-        files.write_json(self.path / RUN_FILE, "run", content)
+RUN, MANIFEST = "run.json", "campaign.json"
+SKIES, SUMMARIES, LEARNED, FISHER = "skies", "summaries", "learned", "fisher"
+POSTERIORS, OBSERVATIONS, EARLIER = "posteriors", "observations", "earlier"
+RESULTS, REPORT, POSTERIOR = "results.json", "report.html", "posterior.h5"
+SAMPLES, RANKING, RANKING_FIGURE = "samples/posterior", "fisher.json", "fisher.png"
+RANKINGS = (RANKING, RANKING_FIGURE)
+# results.json vouches for the others, so it is the first to go and the last to come.
+ANSWERS = (RESULTS, REPORT, f"{SAMPLES}.*", *RANKINGS, POSTERIOR)
 
 
-def status(path: Path) -> list[str]:
-    """How far the run or campaign in `path` has got, as lines of text. It may be running."""
-    if (path / store.MANIFEST).exists():
-        return [_activity(path), *_progress("simulations", path)]
-    stencils = [
-        line
-        for owner in (learned.FOLDER, FISHER)
-        for manifest in sorted(path.glob(f"{owner}/*/*/{store.MANIFEST}"))
-        for line in _progress(f"{owner} {manifest.parent.name.split('-')[0]}", manifest.parent)
-    ]
-    if not (path / RUN_FILE).exists():
-        if stencils:
-            return [_activity(path), *stencils]
-        raise InputError(f"{path} holds no run; give the folder that was passed as --out")
-    run, lines = files.read_json(path / RUN_FILE, "run"), [_activity(path), *stencils]
-    for name, folder in run["campaigns"].items():
-        lines += _progress(name, path / folder)
-    if not (path / RESULTS).exists():
-        return [*lines, "results: none yet"]
-    current = files.read_json(path / RESULTS, "results")["recipe"] == run["recipe"]
-    return [*lines, f"results: {path / REPORT}" + ("" if current else " (of earlier settings)")]
+def filed(parent: Path, made_by: Any, prefix: str = "") -> Path:
+    """The folder for simulations of this description.
+
+    Version 0.1 did not record what a user's function `uses`. Its folder is renamed when it is
+    first met, so that those simulations are kept and any later edit is noticed.
+    """
+    path, older = (
+        parent / (prefix + fingerprint(one)) for one in (made_by, _without_uses(made_by))
+    )
+    if older.exists() and not path.exists():
+        _move(older, path)
+    return path
 
 
-def _activity(path: Path) -> str:
+def _without_uses(description: Any) -> Any:
+    if isinstance(description, dict):
+        return {key: _without_uses(value) for key, value in description.items() if key != "uses"}
+    return list(map(_without_uses, description)) if isinstance(description, list) else description
+
+
+def intact(path: Path, kind: str) -> bool:
+    """Whether a file of weights is there, and passes its checksums."""
     try:
-        with FileLock(path / files.LOCK, timeout=0):
-            return f"{path}: not running"
-    except Timeout:
-        return f"{path}: running"
-    except OSError:
-        return f"{path}: read-only"
+        files.load_tensors(path, kind)
+    except (InputError, StorageError):
+        return False
+    return True
 
 
-def _progress(name: str, folder: Path) -> list[str]:
-    if not (folder / store.MANIFEST).exists():
-        return [f"{name}: not started"]
-    campaign = Campaign.open(folder, partial=True)
-    done, failed = campaign.size - campaign.missing, len(campaign.failures)
-    causes = (f"    {count} × {cause}" for cause, count in campaign.causes().most_common(3))
-    return [f"{name}: {done} of {campaign.size} done, {failed} failed", *causes]
+def stored(path: Path, kind: str) -> dict[str, Any]:
+    """The content of one of our JSON files; empty if it is missing, damaged or someone else's."""
+    try:
+        return files.read_json(path, kind)
+    except (InputError, StorageError):
+        return {}
+
+
+def kept(path: Path, kind: str, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A product in JSON, which is made unless it is already stored whole."""
+    if "product" not in stored(path, kind):
+        files.write_json(path, kind, {"product": make()})
+    return files.read_json(path, kind)["product"]
+
+
+def claim(out: Path) -> AbstractContextManager[None]:
+    """Be the only writer in a folder that is empty, or that a run or a forecast has made."""
+    markers = [f"{SKIES}/*/{MANIFEST}"]
+    markers += [f"{owner}/*/*/{MANIFEST}" for owner in (SUMMARIES, LEARNED, FISHER)]
+    with suppress(StorageError):  # A damaged run.json is written again, but another's is refused.
+        files.read_json(out / RUN, "run")
+        markers.append(RUN)
+    return files.claim(out, *markers)
+
+
+def checksums(folder: Path, answers: Sequence[str] = ANSWERS) -> dict[str, str]:
+    """Of the answers that a folder holds, by name."""
+    found = [path for pattern in answers for path in sorted(folder.glob(pattern)) if path.is_file()]
+    return {
+        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+        for path in found
+    }
+
+
+def finished(out: Path, identity: str) -> dict[str, Any] | None:
+    """The results in `out`, if they are of this identity and all their files are intact."""
+    results = stored(out / RESULTS, "results")
+    if results.get("identity") == identity and results["files"].items() <= checksums(out).items():
+        return results
+    return None
+
+
+@contextmanager
+def replacing(
+    out: Path, say: Callable[[str], None], answers: Sequence[str] = ANSWERS
+) -> Iterator[Path]:
+    """An empty folder, whose files then take the place of all these answers in `out`."""
+    staging = out / ".answers"
+    shutil.rmtree(staging, ignore_errors=True)
+    yield staging
+    old, new = checksums(out, answers), checksums(staging)
+    if not old.items() <= new.items():
+        earlier = out / EARLIER / fingerprint(old)
+        for name in old:
+            _move(out / name, earlier / name)
+        say(f"The earlier results are kept in {earlier}")
+    for name in reversed(new):
+        _move(staging / name, out / name)
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move(source: Path, target: Path) -> None:
+    with files.writing_in(target.parent):
+        source.replace(target)

@@ -1,62 +1,70 @@
 """The Fisher distribution of a recipe's summaries."""
 
-import io
-from collections.abc import Mapping, Sequence
+import base64
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from eorml.campaign.differences import WIDEST_STEP
 from eorml.campaign.workers import Workers
 from eorml.diagnostics.forecast import Information, fisher_distribution
-from eorml.pipeline import folder as names
-from eorml.pipeline.learned import with_networks
-from eorml.pipeline.plan import require_memory
+from eorml.pipeline import folder
+from eorml.pipeline.checks import require_fisher, summary_lengths
 from eorml.pipeline.recipe import Recipe
+from eorml.pipeline.resources import require_memory
+from eorml.pipeline.stages import Run, Summaries, train_summaries
 from eorml.plumbing import files
 from eorml.plumbing.identity import describe, fingerprint
+from eorml.summaries.combined import Concatenate
 
 CLEAR_LEAD = 2  # Standard errors.
 ROUGH_NATS = 0.5
 
 
-def forecast(path: Path, out: Path, overrides: Sequence[str], workers: Workers) -> dict[str, Any]:
+def forecast(recipe: Recipe, out: Path, workers: Workers) -> dict[str, Any]:
     """The comparison alone, with no posterior."""
-    recipe = Recipe.load(path, overrides)
     require_memory(recipe, workers.on_this_node)
-    recipe.require_fisher(recipe.lengths())
-    with names.claim(out):
-        recipe = with_networks(recipe, out, workers, progress=True)
-        return fisher_results(recipe, rank(recipe, out, workers, progress=True))
+    require_fisher(recipe, summary_lengths(recipe))
+    with folder.claim(out):
+        run = Run(recipe, out, workers, progress=True)
+        ranking = rank(run, train_summaries(run))
+        with folder.replacing(out, run.say, folder.RANKINGS) as staging:
+            write_ranking(staging, recipe, ranking)
+    return ranking["results"]
 
 
-def rank(recipe: Recipe, out: Path, workers: Workers, progress: bool) -> dict[str, Information]:
-    """Also writes fisher.json and its figure."""
-    from eorml.report.fisher_plots import plot_fisher_distribution
+def rank(run: Run, summaries: Summaries) -> dict[str, Any]:
+    """The `results` of ranking the summaries, and their `figure`."""
+    recipe, settings = run.recipe, run.recipe.fisher
+    summary = Concatenate(*summaries.values())
+    made_by = [recipe.sky, recipe.steps, summary, recipe.prior, recipe.seed, settings.points]
+    place = folder.filed(run.out / folder.FISHER, describe(made_by))
 
-    settings = recipe.fisher
-    identity = describe(
-        [recipe.sky, recipe.steps, recipe.summary, recipe.prior, recipe.seed, settings.points]
+    def make() -> dict[str, Any]:
+        from eorml.report.fisher_plots import plot_fisher_distribution
+        from eorml.report.page import picture
+
+        sizes = settings.model_dump(exclude={"combinations"})
+        found = fisher_distribution(
+            place, recipe.model, summaries, recipe.prior, **sizes, **run.shared
+        )
+        ranked = found.ranked(settings.combinations)
+        figure = picture(plot_fisher_distribution(ranked))
+        return {"results": fisher_results(recipe, ranked), "figure": figure}
+
+    identity = [list(summaries), describe(settings), recipe.campaign.limits, files.versions()]
+    return folder.kept(place / f"ranking-{fingerprint(identity)}.json", "ranking", make)
+
+
+def write_ranking(out: Path, recipe: Recipe, ranking: Mapping[str, Any]) -> None:
+    files.write_bytes(out / folder.RANKING_FIGURE, base64.b64decode(ranking["figure"]["png"]))
+    files.write_json(
+        out / folder.RANKING, "fisher", ranking["results"] | {"recipe": recipe.as_json}
     )
-    ranked = fisher_distribution(
-        out / names.FISHER / fingerprint(identity),
-        recipe.model,
-        dict(zip(recipe.summary_names, recipe.summaries.values(), strict=True)),
-        recipe.prior,
-        seed=recipe.seed,
-        workers=workers,
-        progress=progress,
-        **recipe.campaign.limits,
-        **settings.model_dump(exclude={"combinations"}),
-    ).ranked(settings.combinations)
-    plot_fisher_distribution(ranked).savefig(image := io.BytesIO(), format="png", dpi=130)
-    files.write_bytes(out / f"{names.FISHER}.png", image.getvalue())
-    content = fisher_results(recipe, ranked) | {"recipe": describe(recipe.tables)}
-    files.write_json(out / f"{names.FISHER}.json", "fisher", content)
-    return ranked
 
 
 def fisher_results(recipe: Recipe, ranked: Mapping[str, Information]) -> dict[str, Any]:
-    alone = {name: one for name, one in ranked.items() if name in recipe.summary_names}
+    alone = {name: one for name, one in ranked.items() if name in recipe.summaries}
     leader = next(iter(alone.values()))
     return {
         "verdict": verdict(alone) + caveats(ranked),

@@ -1,8 +1,8 @@
-"""The last stage of a run: its numbers, its report, and its samples in GetDist's format."""
+"""The last stages of a run: testing its posterior, and the answers for an observation."""
 
 import io
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +10,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eorml import cosmology
 from eorml.campaign.campaign import Campaign
-from eorml.campaign.design import Role
 from eorml.cube import Cube
 from eorml.diagnostics.assessment import assess
-from eorml.diagnostics.forecast import Information
 from eorml.diagnostics.information import information_gain
 from eorml.diagnostics.predictive import predictive_check, replicates
 from eorml.diagnostics.sbc import Calibration
-from eorml.forward import ForwardModel
 from eorml.inference.posterior import Posterior
-from eorml.pipeline import folder as paths
-from eorml.pipeline.folder import RunFolder
-from eorml.pipeline.forecast import fisher_results
-from eorml.pipeline.recipe import Recipe
+from eorml.pipeline import folder
+from eorml.pipeline.derived import Quantities
+from eorml.pipeline.forecast import write_ranking
+from eorml.pipeline.stages import Campaigns, Run, Summaries
 from eorml.plumbing import files
-from eorml.plumbing.errors import SamplingError
-from eorml.plumbing.identity import describe
+from eorml.plumbing.errors import InputError, SamplingError
+from eorml.plumbing.identity import describe, fingerprint
 from eorml.protocols import Measurement
 from eorml.report import page
 from eorml.report.labels import latex
-from eorml.summaries.combined import After
+from eorml.report.posterior_plots import plot_calibration
+from eorml.summaries.combined import After, Concatenate
 
 LEVELS = {"low_95": 0.025, "low": 0.16, "median": 0.5, "high": 0.84, "high_95": 0.975}
+WIDEST_ERRORS = 3  # A table's errors, over the scatter of the simulations that fit it.
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """All that turns an observation into answers."""
+
+    posterior: Posterior
+    summaries: Summaries
+    derived: Quantities
+    training: Campaign
+    unseen: Campaign
+    samples: int
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -41,124 +54,173 @@ class Observation:
     stages: dict[str, Cube]
     """Its cube after each step, by title; none for a table."""
     truth: Tensor | None = None
+    errors: Tensor | None = None
+    """Those that a table states."""
+    doubt: str | None = None
+    """Why its unit may be wrong."""
 
 
 def conclude(
-    folder: RunFolder,
-    posterior: Posterior,
-    mock_skies: Campaign,
-    data: dict[Role, Campaign],
-    ranked: dict[str, Information],
+    run: Run,
+    file: Path,
+    summaries: Summaries,
+    mock_sky: Cube,
+    data: Campaigns,
+    ranking: dict[str, Any] | None,
+    provenance: dict[str, Any],
 ) -> dict[str, Any]:
-    """Test the posterior, infer the mock, and write the answers."""
-    recipe, mock, unseen = folder.recipe, data["mock"], data["calibration"]
+    """Test the posterior in `file`, infer the mock, and write the answers."""
+    recipe, mock, order = run.recipe, data["mock"], run.recipe.orders["mock"]
+    posterior = Posterior.load(file, recipe.prior)
     posterior.require_unseen(mock.seeds)
-    scores = assess(
-        posterior,
-        unseen.parameters,
-        unseen.summaries,
-        seed=recipe.seed,
-        sky_seeds=unseen.seeds,
-        derived=recipe.neutral_fraction.of(unseen) if recipe.neutral_fraction else None,
-        samples=recipe.calibration.samples,
+    training, unseen = data["training"], data["calibration"]
+    analysis = Analysis(
+        posterior, summaries, recipe.derived, training, unseen, recipe.mock.samples, recipe.seed
     )
-    content = {
-        "calibration": calibration_results(scores.calibration),
-        "scores": {
-            name: (score := getattr(scores, name)) and score._asdict()
-            for name in ("log_posterior", "information_gain", "log_likelihood")
-        },
-        "typical_widths": dict(zip(posterior.names, scores.widths.tolist(), strict=True)),
-        "fisher": fisher_results(recipe, ranked) if ranked else None,
-        "mock": {"seed": int(mock.seeds[0]), "engine": getattr(recipe.mock_sky, "engine", None)},
+    made_by = [file.read_bytes().hex(), unseen.settings, unseen.indices, recipe.calibration.samples]
+    name = f"calibration-{fingerprint([describe(made_by), files.versions()])}.json"
+    test = folder.kept(file.with_name(name), "calibration", lambda: _calibrate(run, analysis))
+
+    run.say("Inferring the mock")
+    cubes = order.model.stages(mock_sky, seed=int(mock.noise_seeds[0]))
+    stages = dict(zip(["clean sky", *(f"+ {name}" for name in order.steps)], cubes, strict=True))
+    # The stored values are a worker's, whose rounding does not depend on this process's threads.
+    measurement = replace(Concatenate(*summaries.values())(cubes[-1]), values=mock.summaries[0])
+    observation = Observation(measurement, stages, recipe.derived.with_parameters(mock)[0])
+    known = test["results"] | {
+        "fisher": ranking["results"] if ranking else None,
+        "mock": {"seed": int(mock.seeds[0]), "engine": mock.settings["sky"].get("engine")},
         "inference": posterior.settings.model_dump(mode="json", exclude={"device"}),
         "training": posterior.history,
         "simulations": {role: campaign_results(data[role]) for role in data if role != "mock"},
-        "recipe": describe(recipe.tables),
+        "recipe": recipe.as_json,
         "settings": posterior.trained_for,
+        **provenance,
+        "sky": _sky_results(mock_sky),
     }
-    model = ForwardModel(recipe.mock_sky, *recipe.mock_steps.values())
-    cubes = model.stages(mock_skies[0], seed=int(mock.noise_seeds[0]))
-    stages = dict(
-        zip(("clean sky", *(f"+ {name}" for name in recipe.mock_steps)), cubes, strict=True)
+    pictures = {"ranks": test["figure"], "information": ranking["figure"] if ranking else None}
+    with folder.replacing(run.out, run.say) as staging:
+        files.write_bytes(staging / folder.POSTERIOR, file.read_bytes())
+        if ranking:
+            write_ranking(staging, recipe, ranking)
+        return answer(staging, analysis, observation, known, pictures)
+
+
+def _calibrate(run: Run, analysis: Analysis) -> dict[str, Any]:
+    posterior, unseen = analysis.posterior, analysis.unseen
+    run.say(f"Calibrating on {len(unseen)} test simulations")
+    found = assess(
+        posterior,
+        unseen.parameters,
+        unseen.summaries,
+        seed=analysis.seed,
+        sky_seeds=unseen.seeds,
+        derived=analysis.derived.of(unseen),
+        samples=run.recipe.calibration.samples,
     )
-    # The stored values are a worker's, whose rounding does not depend on this process's threads.
-    measurement = replace(recipe.summary(cubes[-1]), values=mock.summaries[0])
-    observation = Observation(measurement, stages, _values(recipe, mock)[0])
-    return answer(
-        folder.path, recipe, posterior, data, observation, content, scores.calibration, ranked
-    )
+    scores = {
+        "log_posterior": found.log_posterior,
+        "information_gain": found.information_gain,
+        "log_likelihood": found.log_likelihood,
+    }
+    results = {
+        "calibration": calibration_results(found.calibration),
+        "scores": {name: score._asdict() if score else None for name, score in scores.items()},
+        "typical_widths": dict(zip(posterior.names, found.widths.tolist(), strict=True)),
+    }
+    return {"results": results, "figure": page.picture(plot_calibration(found.calibration))}
 
 
 def answer(
     out: Path,
-    recipe: Recipe,
-    posterior: Posterior,
-    data: dict[Role, Campaign],
+    analysis: Analysis,
     observation: Observation,
     known: dict[str, Any],
-    calibration: Calibration | None = None,
-    ranked: dict[str, Information] | None = None,
+    pictures: dict[str, Any],
 ) -> dict[str, Any]:
     """Write one observation's posterior and checks, beside what is `known` of the run."""
-    observed, training = observation.measurement.values.cpu(), data["training"]
+    posterior, observed = analysis.posterior, observation.measurement.values.cpu()
     familiarity = familiarity_results(posterior, observed)
+    if observation.doubt:
+        familiarity |= {"unusual": True, "verdict": f"{observation.doubt} {familiarity['verdict']}"}
     try:
         with warnings.catch_warnings(action="ignore"):  # The results say it instead.
-            samples = posterior.sample(observed, recipe.mock.samples, seed=recipe.seed)
+            samples = posterior.sample(observed, analysis.samples, seed=analysis.seed)
     except SamplingError as error:
         raise SamplingError(
             familiarity["verdict"] if familiarity["unfamiliar"] else error
         ) from None
-    # Simulations of one sky lack the scatter between skies, so they cannot stand for replicates.
-    pool = [data["calibration"], *[training] * (recipe.inference.mean != "realisation")]
-    theta, x = (
-        torch.cat([getattr(one, name) for one in pool]) for name in ("parameters", "summaries")
-    )
-    replicated = replicates(posterior, observed, theta, x, seed=recipe.seed)
-    fit, prior = predictive_check(observed, replicated), _values(recipe, training)
+    replicated = _replicates(analysis, observation)
+    fit = predictive_check(observed, replicated)
+    prior = analysis.derived.with_parameters(analysis.training)
     gain = None
     if not familiarity["unfamiliar"]:
-        gain = float(information_gain(samples[:, : len(recipe.prior)], recipe.prior))
-    found = {
+        gain = float(information_gain(samples[:, : len(posterior.prior)], posterior.prior))
+    content = {
         "observation": familiarity | {"information_gain": gain},
         "parameters": constraints(samples, prior, observation.truth, known["typical_widths"]),
         "predictive": {
-            name: getattr(fit, name) for name in ("status", "verdict", "p_value", "replicates")
+            "status": fit.status,
+            "verdict": fit.verdict,
+            "p_value": fit.p_value,
+            "replicates": fit.replicates,
         },
     }
-    content = found | known | found
+    content |= {key: value for key, value in known.items() if key not in content}
     html = page.render(
         content,
-        stages=_with_reconstructions(observation.stages, recipe),
+        stages=_with_reconstructions(observation.stages, analysis.summaries),
         measurement=observation.measurement,
-        titles=recipe.summary_names,
-        training=training,
+        titles=list(analysis.summaries),
+        training=analysis.training,
         prior=prior,
         samples=samples,
         replicated=replicated,
-        calibration=calibration,
-        ranked=ranked,
+        **pictures,
     )
-    write_getdist(out / paths.SAMPLES / "posterior", posterior, samples, observed)
-    files.write_text(out / paths.REPORT, html)
-    files.write_json(out / paths.RESULTS, "results", content)
-    return files.read_json(out / paths.RESULTS, "results")
+    write_getdist(out / folder.SAMPLES, posterior, samples, observed)
+    files.write_text(out / folder.REPORT, html)
+    files.write_json(out / folder.RESULTS, "results", content | {"files": folder.checksums(out)})
+    return files.read_json(out / folder.RESULTS, "results")
 
 
-def _with_reconstructions(stages: dict[str, Cube], recipe: Recipe) -> dict[str, Cube]:
-    summaries = zip(recipe.summary_names, recipe.summaries.values(), strict=True)
+def _replicates(analysis: Analysis, observation: Observation) -> Tensor:
+    """The summaries of those simulations that the posterior favours."""
+    pool = [analysis.unseen]
+    # Simulations of one sky lack the scatter between skies, so they cannot stand for replicates.
+    if analysis.posterior.settings.mean != "realisation":
+        pool.append(analysis.training)
+    theta = torch.cat([campaign.parameters for campaign in pool])
+    x = torch.cat([campaign.summaries for campaign in pool])
+    observed = observation.measurement.values.cpu()
+    found = replicates(analysis.posterior, observed, theta, x, seed=analysis.seed)
+    if observation.errors is not None and len(found) >= 10:
+        ratio = float((observation.errors / found.std(0)).median())
+        if ratio > WIDEST_ERRORS:
+            raise InputError(
+                f"the table's errors are {ratio:.2g} times the scatter of this run's simulations, "
+                "so the posterior would be too narrow; simulate its telescope, hours and volume"
+            )
+    return found
+
+
+def _with_reconstructions(stages: dict[str, Cube], summaries: Summaries) -> dict[str, Cube]:
     return stages | {
-        f"the U-Net's map, for '{name}'": one.step(list(stages.values())[-1].observed())
-        for name, one in summaries
-        if stages and isinstance(one, After)
+        f"the U-Net's map, for '{name}'": summary.step(list(stages.values())[-1].observed())
+        for name, summary in summaries.items()
+        if stages and isinstance(summary, After)
     }
 
 
-def _values(recipe: Recipe, campaign: Campaign) -> Tensor:
-    """Each simulation's parameters and derived quantities."""
-    derived = recipe.neutral_fraction.of(campaign) if recipe.neutral_fraction else {}
-    return torch.column_stack([campaign.parameters, *derived.values()])
+def _sky_results(sky: Cube) -> dict[str, Any]:
+    """What `infer` needs to know of the skies, which may be deleted."""
+    return {
+        "peak_mk": float(sky.brightness_mk.abs().max()),
+        "shape": sky.geometry.shape,
+        "cell_mpc": sky.cell_mpc,
+        "cosmology": cosmology.to_json(sky.cosmology),
+        "redshifts": sky.geometry.redshifts,
+    }
 
 
 def familiarity_results(posterior: Posterior, observed: Tensor) -> dict[str, Any]:
@@ -207,6 +269,7 @@ def constraints(
 
 
 def calibration_results(calibration: Calibration) -> dict[str, Any]:
+    joint = calibration.joint
     return {
         "status": calibration.status,
         "passed": calibration.passed,
@@ -214,10 +277,8 @@ def calibration_results(calibration: Calibration) -> dict[str, Any]:
         "observations": len(calibration.ranks),
         "resolution": calibration.resolution,
         "tolerance": calibration.tolerance,
-        "parameters": {one.name: vars(one) for one in calibration.parameters},
-        "joint": {
-            name: getattr(calibration.joint, name) for name in ("failed", "error", "p_value")
-        },
+        "parameters": {one.name: asdict(one) for one in calibration.parameters},
+        "joint": {"failed": joint.failed, "error": joint.error, "p_value": joint.p_value},
     }
 
 
@@ -227,7 +288,7 @@ def campaign_results(campaign: Campaign) -> dict[str, Any]:
         "succeeded": len(campaign),
         "seeds": len(campaign.seeds.unique()),
         "causes": dict(campaign.causes().most_common()),
-        "failures": [vars(failure) for failure in campaign.failures],
+        "failures": [asdict(failure) for failure in campaign.failures],
     }
 
 

@@ -1,30 +1,18 @@
-"""The stages of a run. Each reuses what is already in the folder."""
+"""A run: the stages that turn a recipe into a posterior, in order."""
 
-from __future__ import annotations
-
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from eorml.campaign.campaign import Campaign
-from eorml.campaign.design import Role
-from eorml.campaign.run import simulate
 from eorml.campaign.workers import Workers
-from eorml.forward import ForwardModel
-from eorml.pipeline import folder as names
-from eorml.pipeline.folder import RunFolder
-from eorml.pipeline.forecast import rank
-from eorml.pipeline.learned import with_networks
-from eorml.pipeline.plan import require_disk, require_memory
+from eorml.pipeline import folder, resources, stages
+from eorml.pipeline.checks import rehearse
+from eorml.pipeline.forecast import rank, write_ranking
 from eorml.pipeline.recipe import Recipe
-from eorml.plumbing.errors import SimulationError, StorageError, unknown
-from eorml.plumbing.identity import describe
-
-if TYPE_CHECKING:
-    from eorml.inference.posterior import Posterior
+from eorml.pipeline.stages import Run
+from eorml.plumbing import files
+from eorml.plumbing.errors import unknown
+from eorml.plumbing.identity import describe, fingerprint
 
 STAGES = ("simulate", "summarize", "train", "report")
 
@@ -42,110 +30,57 @@ def run(
 
     Returns the content of results.json; None before the last stage and on ranks but the first.
     """
-    if not isinstance(workers, Workers):
-        with Workers(workers) as started:
-            return run(
-                recipe, out, overrides=overrides, until=until, workers=started, progress=progress
-            )
-    if not workers.is_root:
-        return None
     if until not in STAGES:
         raise unknown("stage", until, STAGES)
-    recipe = (
-        recipe.changed(overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
-    )
-    folder = RunFolder(Path(out), recipe)
-    require_memory(recipe, workers.on_this_node)
-    require_disk(recipe, folder.path)
-    recipe.rehearse()
-    say: Callable[[str], None] = (
-        partial(print, file=sys.stderr, flush=True) if progress else lambda _: None
-    )
-    with names.claim(folder.path):
-        folder.start()
-        if until != "simulate" or not recipe.campaign.keep_skies:
-            recipe = with_networks(recipe, folder.path, workers, progress)
-            folder = RunFolder(folder.path, recipe)
-            folder.start()  # The summaries are filed under their networks' weights.
-        stage = partial(_campaign, folder, workers, progress)
-        roles = list(recipe.campaigns())
-        kept = roles if recipe.campaign.keep_skies else roles[:1]
-        skies = {role: stage(role, summarise=False) for role in kept}
-        if until == "simulate" and recipe.campaign.keep_skies:
+    with Workers.of(workers) as started:
+        if not started.is_root:
             return None
-        data = {role: stage(role, summarise=True, skies=skies.get(role)) for role in roles}
-        ranked = rank(recipe, folder.path, workers, progress) if "fisher" in recipe.tables else {}
-        if until in STAGES[:2]:
-            return None
-        workers.release()
-        posterior = _train(folder, data, say)
-        if until == "train":
-            return None
-        say("Inferring the mock and calibrating")
-        from eorml.pipeline.results import conclude
-
-        return conclude(folder, posterior, skies["mock"], data, ranked)
+        recipe, out = Recipe.of(recipe, overrides), Path(out)
+        resources.require_memory(recipe, started.on_this_node)
+        resources.require_disk(recipe, out, resources.sky_bytes(recipe))
+        rehearse(recipe)
+        with folder.claim(out):
+            results = _stages(Run(recipe, out, started, progress), until)
+    return results if until == "report" else None
 
 
-def _campaign(
-    folder: RunFolder,
-    workers: Workers,
-    progress: bool,
-    role: Role,
-    *,
-    summarise: bool,
-    skies: Campaign | None = None,
-) -> Campaign:
-    recipe = folder.recipe
-    sky, steps = (
-        (recipe.mock_sky, recipe.mock_steps) if role == "mock" else (recipe.sky, recipe.steps)
-    )
-    try:
-        return simulate(
-            folder.summaries(role) if summarise else folder.skies(role),
-            ForwardModel(sky, *steps.values()),
-            recipe.prior,
-            seed=recipe.seed,
-            summary=recipe.summary if summarise else None,
-            skies=skies,
-            role=role,
-            workers=workers,
-            progress=progress,
-            **recipe.campaigns()[role],
-        )
-    except SimulationError as error:
-        raise SimulationError(f"[{role}] {error}") from None
+def _stages(run: Run, until: str) -> dict[str, Any] | None:
+    recipe = run.recipe
+    stages.record(run, recipe.summaries)
+    mock = stages.simulate_mock(run)
+    if until == "simulate" and recipe.campaign.keep_skies:
+        for role in recipe.orders:
+            stages.simulate_skies(run, role)
+        return None
+
+    summaries = stages.train_summaries(run)
+    campaigns = stages.record(run, summaries)  # Summaries are filed under their IMNNs' weights.
+    data = {role: stages.summarise(run, role, summaries, mock) for role in recipe.orders}
+    ranking = rank(run, summaries) if "fisher" in recipe.tables else None
+    rows = {role: [one.settings, describe(one.indices)] for role, one in data.items()}
+    identity = fingerprint([recipe.as_json, campaigns, rows, ranking, files.versions()])
+    if results := folder.finished(run.out, identity):
+        return results
+    if until in ("simulate", "summarize"):
+        _show(run, ranking)
+        return None
+
+    run.workers.release()
+    posterior = stages.train_posterior(run, data)
+    _show(run, ranking, posterior)
+    if until == "train":
+        return None
+
+    from eorml.pipeline.results import conclude  # Plotting is slow to import.
+
+    provenance = {"identity": identity, "campaigns": campaigns}
+    return conclude(run, posterior, summaries, mock[0], data, ranking, provenance)
 
 
-def _train(folder: RunFolder, data: dict[Role, Campaign], say: Callable[[str], None]) -> Posterior:
-    # sbi takes seconds to import, which runs that only simulate need not pay.
-    from eorml.inference.fit import fit_posterior
-    from eorml.inference.posterior import Posterior
-
-    recipe, path = folder.recipe, folder.path / names.POSTERIOR
-    training, fiducial, settings = data["training"], data.get("fiducial"), recipe.inference
-    derived = recipe.neutral_fraction.of(training) if recipe.neutral_fraction else {}
-    trained_for = training.settings | {"size": training.size}
-    trained_for["neutral_fraction"] = describe(recipe.neutral_fraction)
-    if fiducial is not None:
-        trained_for["fiducial"] = {"at": recipe.fiducial_point, "size": fiducial.size}
-    with suppress(StorageError):
-        stored = Posterior.load(path, recipe.prior)
-        same = stored.settings.model_dump(exclude={"device"}) == settings.model_dump(
-            exclude={"device"}
-        )
-        if same and stored.trained_for == trained_for:
-            return stored
-    say(f"Training on {len(training)} simulations")
-    fit_posterior(
-        recipe.prior,
-        training.parameters,
-        training.summaries,
-        seed=recipe.seed,
-        sky_seeds=training.seeds,
-        derived=derived,
-        fiducial=None if fiducial is None else fiducial.summaries,
-        trained_for=trained_for,
-        **settings.model_dump(),
-    ).save(path)
-    return Posterior.load(path, recipe.prior)
+def _show(run: Run, ranking: dict[str, Any] | None, posterior: Path | None = None) -> None:
+    """Put what is ready at the top of the folder, in place of any earlier answers."""
+    with folder.replacing(run.out, run.say) as staging:
+        if ranking:
+            write_ranking(staging, run.recipe, ranking)
+        if posterior:
+            files.write_bytes(staging / folder.POSTERIOR, posterior.read_bytes())

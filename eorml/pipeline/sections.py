@@ -2,16 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-from torch import Tensor
+from pydantic import BeforeValidator, Field
 
-from eorml.campaign.campaign import Campaign
 from eorml.campaign.run import CampaignSettings
 from eorml.inference.settings import FEWEST_SIMULATIONS
+from eorml.pipeline.network import Reconstruction
 from eorml.plumbing import seeds
 from eorml.plumbing.record import Edges, Positive, Record
 
 Size = Annotated[int, Field(ge=1, le=seeds.MAX_INDEX)]
+Tables = Annotated[
+    list[dict[str, Any]],
+    BeforeValidator(lambda tables: [tables] if isinstance(tables, dict) else tables),
+    Field(min_length=1),
+]
 
 
 class TrainingSet(CampaignSettings):
@@ -25,12 +29,27 @@ class TrainingSet(CampaignSettings):
         return self.model_dump(include={"time_limit_s", "max_failed_fraction"})
 
 
+class Reconstructed(Reconstruction):
+    of: Tables
+    """The summary to take of the U-Net's map, as `{ kind = ... }`, or a list of them."""
+
+
+class Imnn(Record):
+    of: Tables
+    """What it compresses, as `{ kind = ... }`, or a list. Maps get a convolutional network."""
+    skies: Size = 1000
+    """To train on, at `fiducial.parameters`."""
+    pairs: Annotated[int, Field(ge=15, le=10**6)] = 300
+    """For each parameter's derivative, `fisher.steps` to either side."""
+    training_steps: Annotated[int, Field(ge=1, le=10**7)] = 600
+    """Batches to train on."""
+    width: Annotated[int, Field(ge=1, le=2048)] = 64
+    """Of the network."""
+
+
 class NeutralFraction(Record):
     redshift_edges: Edges | None = None
     """It is inferred in each band between these, or else as the mean over the whole sky."""
-
-    def of(self, campaign: Campaign) -> dict[str, Tensor]:
-        return campaign.neutral_fractions(self.redshift_edges or ())
 
 
 class Fiducial(Record):
@@ -41,20 +60,20 @@ class Fiducial(Record):
 
 
 class FisherSet(Record):
-    points: Size = 150
+    points: Annotated[int, Field(ge=1, le=10_000)] = 150
     """Draws from the prior at which the Fisher matrix is found."""
     skies: Size = 500
     """At each point, for the covariance. Use twice the longest summary's entries, or more."""
-    pairs: Annotated[int, Field(ge=3)] = 50
+    pairs: Annotated[int, Field(ge=3, le=10**6)] = 50
     """Of skies at each point, for each parameter's derivative."""
     steps: dict[str, Positive] = Field(default_factory=dict)
     """Half of each central difference; by default a sixth of the prior's standard deviation."""
-    combinations: list[list[str]] = Field(default_factory=list)
+    combinations: list[Annotated[list[str], Field(min_length=1)]] = Field(default_factory=list)
     """Names of [summary.NAME] tables to rank together, besides each alone."""
 
 
 class CalibrationSet(Record):
-    size: Size = 300
+    size: Annotated[int, Field(ge=1, le=100_000)] = 300
     """Unseen skies, each with its own seed."""
     samples: Annotated[int, Field(ge=20, le=10_000)] = 250
     """From each one's posterior."""

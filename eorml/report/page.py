@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,13 @@ from torch import Tensor
 
 from eorml.campaign.campaign import Campaign
 from eorml.cube import Cube
-from eorml.diagnostics.forecast import Information
-from eorml.diagnostics.sbc import Calibration
 from eorml.plumbing import files
 from eorml.protocols import Measurement
 from eorml.report import plots
-from eorml.report.fisher_plots import plot_fisher_distribution
-from eorml.report.posterior_plots import plot_calibration, plot_posteriors
+from eorml.report.posterior_plots import plot_posteriors
 from eorml.report.summary_plots import plot_summary
+
+Picture = dict[str, Any]
 
 
 def render(
@@ -33,17 +33,18 @@ def render(
     prior: Tensor,
     samples: Tensor,
     replicated: Tensor,
-    calibration: Calibration | None,
-    ranked: Mapping[str, Information] | None,
+    ranks: Picture | None = None,
+    information: Picture | None = None,
 ) -> str:
     """The page for a run's `results`, with the mock at each stage and its concatenated summary.
 
     `prior` holds the simulations' values of what `samples` holds, and `replicated` the summaries
-    of those that the posterior favours.
+    of those that the posterior favours. `ranks` and `information` are the `picture`s of the
+    calibration and of the Fisher distribution.
     """
     band = np.quantile(replicated.numpy(), [0.025, 0.975], axis=0)
     summaries = [
-        (title, _embedded(plot_summary(*leaf)))
+        (title, picture(plot_summary(*leaf)))
         for title, part in zip(titles, _split(measurement, band), strict=True)
         for leaf in (_split(*part) if part[0].parts else [part])
     ]
@@ -54,17 +55,25 @@ def render(
     environment = Environment(
         loader=PackageLoader("eorml.report", "."), autoescape=True, undefined=StrictUndefined
     )
+    environment.filters["resolving"] = resolving
     return environment.get_template("page.html").render(
         results,
         recipe=json.dumps(results["recipe"], indent=2),
         versions=files.versions(),
-        slices=_embedded(plots.slices(stages)) if stages else None,
+        slices=picture(plots.slices(stages)) if stages else None,
         summaries=summaries,
-        corner=_embedded(plot_posteriors(samples, names, truth=truth, prior=prior)),
-        ranks=_embedded(plot_calibration(calibration)) if calibration else None,
-        information=_embedded(plot_fisher_distribution(ranked)) if ranked else None,
-        failures=_embedded(plots.failures(training)) if training.failures else None,
+        corner=picture(plot_posteriors(samples, names, truth=truth, prior=prior)),
+        ranks=ranks,
+        information=information,
+        failures=picture(plots.failures(training)) if training.failures else None,
     )
+
+
+def resolving(value: float, width: float) -> str:
+    """A number with enough digits to place it within an interval of this width."""
+    ratio = abs(value) / width if width > 0 else 1
+    digits = 2 + math.ceil(math.log10(min(max(ratio, 1), 1e8)))
+    return f"{value:#.{max(digits, 3)}g}".removesuffix(".")
 
 
 def _split(measurement: Measurement, band: np.ndarray) -> list[tuple[Measurement, np.ndarray]]:
@@ -72,8 +81,9 @@ def _split(measurement: Measurement, band: np.ndarray) -> list[tuple[Measurement
     return [(part, band[:, owners == index]) for index, part in enumerate(measurement.parts)]
 
 
-def _embedded(figure: Figure) -> dict[str, Any]:
+def picture(figure: Figure) -> Picture:
+    """A figure as JSON values, which a run can keep."""
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=130, bbox_inches="tight")
     data = base64.b64encode(image.getvalue()).decode()
-    return {"source": f"data:image/png;base64,{data}", "width": int(85 * figure.get_figwidth())}
+    return {"png": data, "width": int(85 * figure.get_figwidth())}

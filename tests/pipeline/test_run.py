@@ -10,6 +10,7 @@ import pytest
 from support import ROOT, assert_same_campaign, command
 
 import eorml as eo
+from eorml.pipeline.checks import rehearse, summary_lengths
 
 SMOKE = ROOT / "pipelines/smoke.toml"
 QUICK = ("sky.engine=torch", "campaign.size=200", "calibration.size=20")
@@ -48,7 +49,8 @@ def test_one_worker_without_stored_skies_gives_the_same_results(finished, tmp_pa
     results = eo.run(
         SMOKE, tmp_path, overrides=(*QUICK, "campaign.keep_skies=false"), workers=1, progress=False
     )
-    assert results | {"recipe": None} == finished[1] | {"recipe": None}
+    names = dict.fromkeys(("recipe", "identity", "campaigns", "files"))
+    assert results | names == finished[1] | names
     assert_same_campaign(
         eo.Campaign.open(tmp_path), eo.Campaign.open(next(finished[0].glob("summaries/*/training")))
     )
@@ -60,13 +62,13 @@ def test_one_worker_without_stored_skies_gives_the_same_results(finished, tmp_pa
     [
         ("seed=1", set()),
         ("calibration.samples=50", set()),
-        ("inference.hidden_features=16", {"posterior.h5"}),
+        ("inference.hidden_features=16", {"posteriors"}),
         ("calibration.size=30", {"skies/calibration", "summaries/calibration"}),
         ("mock.parameters.log10_f_esc10=-1", {"skies/mock", "summaries/mock"}),
-        ("campaign.size=240", {"skies/training", "summaries/training", "posterior.h5"}),
+        ("campaign.size=240", {"skies/training", "summaries/training", "posteriors"}),
         (
             "telescope.hours=100",
-            {"summaries/mock", "summaries/training", "summaries/calibration", "posterior.h5"},
+            {"summaries/mock", "summaries/training", "summaries/calibration", "posteriors"},
         ),
     ],
 )
@@ -75,7 +77,8 @@ def test_a_change_redoes_only_what_depends_on_it(finished, tmp_path, pool, chang
 
     def stored():
         return {
-            (path.relative_to(folder), path.stat().st_mtime_ns) for path in folder.rglob("*.h5")
+            (path.relative_to(folder), path.stat().st_mtime_ns)
+            for path in folder.glob("[ps]*/**/*.h5")
         }
 
     before = stored()
@@ -138,7 +141,7 @@ def test_the_demo_runs_resumes_and_serves_new_data(tmp_path, pool):
 
 def test_init_writes_a_valid_recipe_and_overwrites_none(tmp_path):
     assert command("init", cwd=tmp_path).returncode == 0
-    assert eo.Recipe.load(tmp_path / "recipe.toml").lengths() == {"summary.power": 20}
+    assert summary_lengths(eo.Recipe.load(tmp_path / "recipe.toml")) == {"power": 20}
     (tmp_path / "recipe.toml").write_text("mine")
     assert "exists" in command("init", cwd=tmp_path).stderr
     assert (tmp_path / "recipe.toml").read_text() == "mine"
@@ -252,14 +255,13 @@ def test_a_foreign_folder_is_refused_in_one_line_and_left_alone(tmp_path):
 def test_shipped_recipes_are_valid_even_as_windows_saves_them(recipe, tmp_path):
     (tmp_path / "saved.toml").write_text(recipe.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert eo.Recipe.load(tmp_path / "saved.toml").tables == eo.Recipe.load(recipe).tables
-    (loaded := eo.Recipe.load(recipe)).rehearse()
-    assert sum(loaded.lengths().values()) > 0
+    rehearse(eo.Recipe.load(recipe))
 
 
 def test_the_plan_predicts_the_disk(finished, monkeypatch):
     from eorml.pipeline import plan
 
-    monkeypatch.setattr(plan, "PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(plan, "TRIAL_SECONDS", 0.2)
     predicted = plan.plan(eo.Recipe.load(SMOKE, QUICK), workers=2)
     used = sum(path.stat().st_size for path in finished[0].rglob("*"))
     assert 0.7 < predicted.disk_bytes / used < 1.4
