@@ -87,8 +87,8 @@ def _target(run: Path, out: str | Path | None, about: dict[str, Any]) -> Path:
     target = run / folder.OBSERVATIONS / about["name"] if out is None else Path(out)
     earlier = folder.stored(target / folder.RESULTS, "results").get("data")
     if out is None:
-        same = earlier and any(earlier.get(key) == about[key] for key in ("source", "fingerprint"))
-        if earlier and not same:
+        # A source that no longer exists has moved, and is no namesake.
+        if earlier and earlier["source"] != about["source"] and Path(earlier["source"]).exists():
             raise InputError(f"{target} holds the results for {earlier['source']}; choose an `out`")
     elif not earlier and (target.is_file() or any(target.glob("[!.]*"))):
         raise InputError(f"{target} holds files that `infer` did not write; choose another `out`")
@@ -162,7 +162,7 @@ class _Finished:
         if (as_trained := self._as_in_training(noise)) is not noise:
             values = values * self.summary(as_trained).values / template.values
         measurement = replace(template, values=values, parts=(replace(part, values=values),))
-        return Observation(measurement, {})
+        return Observation(measurement, {}, errors=spectrum.errors_like(part))
 
     def _as_in_training(self, cube: Cube) -> Cube:
         """Version 0.1 trained on spectra that were not corrected for the wedge's soft edge."""
