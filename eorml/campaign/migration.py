@@ -19,7 +19,7 @@ def migrated(description: Mapping[str, Any], shards: Sequence[Shard]) -> dict[st
         return settings
     if (at := settings["at"]) is not None:
         settings |= {"prior": None, "at": at if isinstance(at[0], list) else [at]}
-    wedges = []
+    wedges: list[dict[str, Any]] = []
     for step in settings.get("steps", {}).values():
         if step.get("type") == "Reconstructor":
             wedges = []  # Its result has no filters.

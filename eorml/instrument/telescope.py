@@ -40,7 +40,7 @@ class Telescope(Record, Step):
 
     positional: ClassVar[tuple[str, ...]] = ("array",)
 
-    array: Annotated[str, BeforeValidator(str)]
+    array: Annotated[str, BeforeValidator(str)] = Field(kw_only=False)
     """ska-aa4, ska-aastar, ska-2016, hera-350, or the path of an antenna file."""
     hours: Positive
     """The whole observing time. A drift scan spreads it over the fields that pass each night."""
@@ -100,9 +100,9 @@ class Telescope(Record, Step):
             "sefd": None if self.sefd is None else layouts.read_sefd(self.sefd),
             "drifts": None if self.scan is None else self.scan == "drift",
         }
-        given = {name: value for name, value in given.items() if value is not None}
         if self.array.lower() in layouts.PRESETS:
-            return replace(layouts.preset(self.array.lower()), **given)
+            changed = {name: value for name, value in given.items() if value is not None}
+            return replace(layouts.preset(self.array.lower()), **changed)
         if not Path(self.array).is_file():
             raise InputError(f"{unknown('array', self.array, layouts.PRESETS)} (nor is it a file)")
         return layouts.read_array(Path(self.array), self.coordinates, **given)
