@@ -5,7 +5,7 @@ Inside eorml an input goes by its name in 21cmFAST 4.1, whichever version is ins
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from eorml.plumbing.errors import InputError
 
@@ -75,21 +75,48 @@ class Physics:
     turnover_is_mass: bool = True
     photon_conservation: bool = False
     dvdr: bool = False
+    luminosity: bool = False
+    """Whether the UV luminosity function is among the observables."""
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any]) -> Self:
+        """The switches among all of 21cmFAST's inputs."""
+        return cls(
+            spin_temperature=inputs["USE_TS_FLUCT"],
+            recombinations=inputs.get("INHOMO_RECO", inputs.get("RECOMB_MODEL") != "none"),
+            minihalos=inputs["USE_MINI_HALOS"],
+            constant_efficiency=inputs["SOURCE_MODEL"] == "CONST-ION-EFF",
+            halo_scatter=inputs["SOURCE_MODEL"] in ("DEXM-ESF", "CHMF-SAMPLER")
+            or inputs["HALO_SCALING_RELATIONS_MEDIAN"],
+            upper_turnover=inputs["USE_UPPER_STELLAR_TURNOVER"],
+            turnover_is_mass=inputs["M_MIN_in_Mass"],
+            photon_conservation=inputs["PHOTON_CONS_TYPE"] != "no-photoncons",
+        )
 
     def missing_for(self, name: str) -> str | None:
-        """The physics that an input needs and this choice lacks, if there is any."""
+        """The physics that an input or observable needs and this choice lacks, if there is any."""
         heating, varies = self.spin_temperature, not self.constant_efficiency
         rules = (
             (
                 heating,
                 "spin temperature (template 'Park19', or USE_TS_FLUCT)",
                 "L_X NU_X_THRESH X_RAY_SPEC_INDEX NU_X_BAND_MAX NU_X_MAX R_MAX_TS N_STEP_TS "
-                "CLUMPING_FACTOR X_RAY_Tvir_MIN",
+                "CLUMPING_FACTOR X_RAY_Tvir_MIN spin_temperature_k kinetic_temperature_k",
             ),
             (
                 heating or self.recombinations,
                 "spin temperature or recombinations (template 'Park19')",
-                "t_STAR T_RE Y_He",
+                "T_RE Y_He",
+            ),
+            (
+                heating or self.recombinations or self.luminosity,
+                "spin temperature, recombinations or the observable uv_luminosity_function",
+                "t_STAR",
+            ),
+            (
+                varies and not (self.minihalos or self.halo_scatter),
+                "one population of galaxies without scatter (template 'simple' or 'Park19')",
+                "uv_luminosity_function",
             ),
             (self.recombinations, "recombinations (template 'Park19')", "ALPHA_UVB"),
             (

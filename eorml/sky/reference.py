@@ -5,10 +5,10 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -19,16 +19,27 @@ import torch
 from astropy import constants, units
 from astropy.cosmology import FLRW
 from py21cmfast.drivers import single_field
-from py21cmfast.wrapper import cfuncs
+from py21cmfast.wrapper import cfuncs, exceptions
+from torch import Tensor
 
 from eorml.cube import Cube
-from eorml.plumbing.errors import InputError, unknown
-from eorml.sky import redshift_space
+from eorml.observables import Observable
+from eorml.plumbing.errors import InputError, RangeError, SimulationError, unknown
+from eorml.sky import ranges, redshift_space, states
 from eorml.sky.parameters import OURS, RENAMED_IN_4_3, Physics, canonical
-from eorml.sky.ranges import require_consistent
-from eorml.sky.request import Columns, Engine, Request, Values
+from eorml.sky.request import (
+    LEAST_LOG10_DENSITY,
+    MAGNITUDES,
+    UV_REDSHIFTS,
+    Columns,
+    Engine,
+    Request,
+    Values,
+)
 
 VERSION = py21cmfast.__version__
+PHYSICS_VERSION = "4.1" if VERSION.startswith("4.1.") else "4.3"
+WITHOUT_FILES = {"write": False, "regenerate": True}
 STRUCTS = ("cosmo_params", "simulation_options", "matter_options", "astro_options", "astro_params")
 SEEDING_BYTES = 537e6  # 21cmFAST draws its generator's seed from a list of 2**27 integers.
 
@@ -44,33 +55,46 @@ def _installed_names() -> dict[str, str]:
     return names | {old: new for old, new in RENAMED_IN_4_3.items() if new in aliases}
 
 
-def build_inputs(request: Request, values: Mapping[str, Any], seed: int = 0) -> Inputs:
+def build_inputs(request: Request, values: Values, seed: int = 0) -> Inputs:
     """21cmFAST's inputs for a request, with `values` under their canonical names."""
-    names, values = _installed_names(), dict(values)
-    if "RECOMB_MODEL" in names and "INHOMO_RECO" in values:
-        values["RECOMB_MODEL"] = "inhomogeneous" if values.pop("INHOMO_RECO") else "none"
-    if strangers := values.keys() - names.keys():
-        raise unknown("parameter", min(strangers), [*OURS, "redshift", *names])
-    try:
-        inputs = py21cmfast.InputParameters.from_template(
-            request.template,
-            random_seed=seed,
-            HII_DIM=request.cells,
-            BOX_LEN=request.box_mpc,
-            **{names[name]: value for name, value in values.items()},
-        )
-    except (ValueError, TypeError, NotImplementedError) as error:
-        raise _explained(request, str(error.args[0])) from None
-    require_consistent(request, resolved(inputs))
-    options = inputs.simulation_options
+    inputs = _from_template(request, values, seed)
+    full, options = resolved(inputs), inputs.simulation_options
+    ranges.require_read_as_given(values, full)
+    ranges.require_in_range(full)  # A template file can hold anything.
+    ranges.require_consistent(request, full)
+    nodes: tuple[float, ...] = ()
     if inputs.evolution_required:
         nodes = request.nodes(cosmology(inputs), options.ZPRIME_STEP_FACTOR, options.Z_HEAT_MAX)
     elif request.slices:
         nodes = request.cone(cosmology(inputs)).nodes(options.ZPRIME_STEP_FACTOR)
-    else:
-        return inputs
+    if "optical_depth" in request.observables and full["PHOTON_CONS_TYPE"] == "z-photoncons":
+        end = min(full["PHOTONCONS_CALIBRATION_END"], request.redshift)
+        nodes = tuple(node for node in nodes if node >= end)
+    reached = nodes if request.slices or request.history else nodes[:1]
+    ranges.require_21cmfast_can(request, full, (request.redshift, *reached), PHYSICS_VERSION)
     with _quiet():
         return inputs.clone(node_redshifts=nodes)
+
+
+def _from_template(request: Request, values: Values, seed: int) -> Inputs:
+    names, values = _installed_names(), dict(values)
+    if "RECOMB_MODEL" in names and "INHOMO_RECO" in values:
+        if (recombines := values.pop("INHOMO_RECO")) not in (True, False):
+            raise InputError(f"INHOMO_RECO must be true or false, not {recombines!r}")
+        values["RECOMB_MODEL"] = "inhomogeneous" if recombines else "none"
+    if strangers := values.keys() - names.keys():
+        raise unknown("parameter", min(strangers), [*OURS, "redshift", *names])
+    try:
+        return py21cmfast.InputParameters.from_template(
+            request.template,
+            random_seed=seed,
+            node_redshifts=(1e4,),  # Its own list never ends if ZPRIME_STEP_FACTOR is 1 or less.
+            HII_DIM=request.cells,
+            BOX_LEN=request.box_mpc,
+            **{names[name]: value for name, value in values.items()},
+        )
+    except Exception as error:  # Its checks, the TOML parser's and CLASS's share no other class.
+        raise _explained(request, str(error.args[0] if error.args else error)) from None
 
 
 def _explained(request: Request, complaint: str) -> InputError:
@@ -79,7 +103,7 @@ def _explained(request: Request, complaint: str) -> InputError:
     if "not found on-disk" in complaint:
         known = [entry["name"] for entry in py21cmfast.list_templates()]
         return unknown("template", request.template, known)
-    return InputError(f"21cmFAST refuses these inputs: {complaint}")
+    return RangeError(f"21cmFAST refuses these inputs: {complaint}")
 
 
 def resolved(inputs: Inputs) -> dict[str, Any]:
@@ -108,31 +132,20 @@ class ReferenceEngine(Engine):
         return torch.device("cpu")
 
     def default_physics_version(self) -> str:
-        return "4.1" if VERSION.startswith("4.1") else "4.3"
+        return PHYSICS_VERSION
 
     def cosmology(self, request: Request, values: Values) -> FLRW:
         return cosmology(build_inputs(request, values))
 
     def physics(self, request: Request, values: Values) -> Physics:
-        with _quiet():
-            inputs = build_inputs(request, values)
-        on = resolved(inputs)
-        return Physics(
-            spin_temperature=on["USE_TS_FLUCT"],
-            recombinations=on.get("INHOMO_RECO") or on.get("RECOMB_MODEL", "none") != "none",
-            minihalos=on["USE_MINI_HALOS"],
-            constant_efficiency=on["SOURCE_MODEL"] == "CONST-ION-EFF",
-            halo_scatter=inputs.matter_options.has_discrete_halos
-            or on["HALO_SCALING_RELATIONS_MEDIAN"],
-            upper_turnover=on["USE_UPPER_STELLAR_TURNOVER"],
-            turnover_is_mass=on["M_MIN_in_Mass"],
-            photon_conservation=on["PHOTON_CONS_TYPE"] != "no-photoncons",
-            dvdr=request.dvdr,
-        )
+        return Physics.of(self.resolved(request, values))
 
-    def describe(self, request: Request, values: Values) -> dict[str, Any]:
+    def resolved(self, request: Request, values: Values) -> dict[str, Any]:
         with _quiet():
-            return {"engine_version": VERSION, "inputs": resolved(build_inputs(request, values))}
+            return resolved(build_inputs(request, values))
+
+    def versions(self, request: Request) -> dict[str, str]:
+        return {"engine_version": VERSION}
 
     def require_variable(self, request: Request, names: Sequence[str]) -> None:
         """Any input can vary, since each sky is a run of its own."""
@@ -153,16 +166,28 @@ class ReferenceEngine(Engine):
         return 100e6 + max(SEEDING_BYTES, 4 * (7 * particles + boxes * cells + cone))
 
     def distinct_seed(self, request: Request, values: Values, seed: int, pool: int) -> int:
-        return seed
+        return states.in_pool(seed, pool, self.resolved(request, values)["N_THREADS"])
 
     def simulate(
         self, request: Request, values: Values, columns: Columns, seeds: Sequence[int]
     ) -> Cube:
-        cubes = []
-        for row, seed in enumerate(seeds):
-            varied = {name: column[row].item() for name, column in columns.items()}
-            cubes.append(_simulate(request, {**values, **varied}, seed))
-        return Cube.stack(cubes)
+        rows = _rows(values, columns, len(seeds))
+        return Cube.stack(
+            [_simulate(request, row, seed) for row, seed in zip(rows, seeds, strict=True)]
+        )
+
+    def luminosity_function(
+        self, request: Request, values: Values, columns: Columns, rows: int
+    ) -> Tensor:
+        tables = [_luminosity_function(request, row) for row in _rows(values, columns, rows)]
+        return torch.from_numpy(np.array(tables)).float()
+
+
+def _rows(values: Values, columns: Columns, rows: int) -> list[Values]:
+    return [
+        {**values, **{name: column[row].item() for name, column in columns.items()}}
+        for row in range(rows)
+    ]
 
 
 @dataclass
@@ -223,23 +248,46 @@ def _reusing_densities(matter: _Matter) -> Iterator[None]:
         single_field.perturb_field = perturb
 
 
-def _simulate(request: Request, values: Values, seed: int) -> Cube:
-    """Run 21cmFAST's own driver, reading and writing no files."""
+@contextmanager
+def _running(request: Request, values: Values, seed: int = 0) -> Iterator[Inputs]:
+    """Give the inputs for a call of 21cmFAST's C code, and report its failures as ours."""
     with _quiet():
         inputs = build_inputs(request, values, seed)
+        try:
+            yield inputs
+        except exceptions.MemoryAllocError:
+            raise MemoryError("21cmFAST ran out of memory; use fewer cells") from None
+        except (exceptions.ParameterError, exceptions.FatalCError, ValueError) as error:
+            cause = " ".join(str(error).split())
+            raise SimulationError(f"21cmFAST failed with these inputs: {cause}") from error
+        finally:
+            if PHYSICS_VERSION == "4.1":
+                # After a run that stops early, the next would otherwise keep this one's σ₈.
+                cfuncs.free_cosmo_tables()
+
+
+def _simulate(request: Request, values: Values, seed: int) -> Cube:
+    """Run 21cmFAST's own driver, reading and writing no files."""
+    with _running(request, values, seed) as inputs:
         matter = _matter_for(inputs)
-        shared = {"inputs": inputs, "initial_conditions": matter.initial}
-        shared |= {"write": False, "regenerate": True}
+        wanted = ["brightness_temp", "neutral_fraction"]
+        if inputs.astro_options.USE_TS_FLUCT:
+            wanted.append("spin_temperature")
+        if request.rsd:
+            wanted.append("velocity_z")
         with _reusing_densities(matter):
             run = _light_cone if request.slices else _coeval
-            fields, redshifts = run(request, shared)
-    single = {name: np.asarray(field, np.float32) for name, field in fields.items()}
+            fields, means = run(request, inputs, matter.initial, wanted)
+    single = {name: np.asarray(fields[name], np.float32) for name in wanted}
+    if not all(np.isfinite(field).all() for field in single.values()):
+        raise SimulationError("21cmFAST gave NaN or infinite voxels with these inputs")
     cube = Cube(
         single["brightness_temp"],
         request.cell_mpc,
-        redshifts,
+        request.cone(cosmology(inputs)).redshifts if request.slices else request.redshift,
         neutral_fraction=single["neutral_fraction"],
         spin_temperature_k=single.get("spin_temperature"),
+        observables=_histories(inputs, means) if inputs.evolution_required else None,
         cosmology=cosmology(inputs),
     )
     if not request.rsd:
@@ -248,44 +296,85 @@ def _simulate(request: Request, values: Values, seed: int) -> Cube:
     return redshift_space.moved(cube, flow, request)
 
 
-def _wanted(request: Request, inputs: Inputs) -> list[str]:
-    """The fields to keep, by their names in 21cmFAST."""
-    names = ["brightness_temp", "neutral_fraction"]
-    if inputs.astro_options.USE_TS_FLUCT:
-        names.append("spin_temperature")
-    if request.rsd:
-        names.append("velocity_z")
-    return names
+def _coeval(
+    request: Request, inputs: Inputs, initial: Any, wanted: list[str]
+) -> tuple[Values, Values]:
+    """The wanted fields, and the means of all fields at each node that was run."""
+    redshifts = [request.redshift]
+    if request.history and inputs.node_redshifts:
+        redshifts.append(inputs.node_redshifts[-1])
+    fields: dict[str, np.ndarray] = {}
+    means: dict[str, list[float]] = {name: [] for name in _averaged(inputs)}
+    for box, _ in py21cmfast.generate_coeval(
+        inputs=inputs, initial_conditions=initial, out_redshifts=redshifts, **WITHOUT_FILES
+    ):
+        if box.redshift == request.redshift:
+            fields = {name: getattr(box, name) for name in wanted}
+            if request.dvdr:
+                fields["brightness_temp"] = box.include_dvdr_in_tau21()
+        if box.redshift in inputs.node_redshifts:
+            for name, history in means.items():
+                history.append(np.mean(getattr(box, name)))
+    return fields, means
 
 
-def _coeval(request: Request, shared: dict[str, Any]) -> tuple[dict[str, np.ndarray], Any]:
-    (box,) = py21cmfast.run_coeval(out_redshifts=[request.redshift], **shared)
-    fields = {name: getattr(box, name) for name in _wanted(request, shared["inputs"])}
-    if request.dvdr:
-        fields["brightness_temp"] = box.include_dvdr_in_tau21()
-    return fields, request.redshift
-
-
-def _light_cone(request: Request, shared: dict[str, Any]) -> tuple[dict[str, np.ndarray], Any]:
-    cone = request.cone(cosmology(shared["inputs"]))
+def _light_cone(
+    request: Request, inputs: Inputs, initial: Any, wanted: list[str]
+) -> tuple[Values, Values]:
+    cone = request.cone(cosmology(inputs))
     lightconer = py21cmfast.RectilinearLightconer(
         lc_distances=cone.distances_mpc * units.Mpc,
         cosmo=cone.cosmology,
-        quantities=_wanted(request, shared["inputs"]),
+        quantities=wanted,
         index_offset=cone.slices + cone.margin,
     )
     made = py21cmfast.run_lightcone(
-        lightconer=lightconer, include_dvdr_in_tau21=request.dvdr, **shared
+        inputs=inputs,
+        initial_conditions=initial,
+        lightconer=lightconer,
+        include_dvdr_in_tau21=request.dvdr,
+        **WITHOUT_FILES,
     )
-    return made.lightcones, cone.redshifts
+    return made.lightcones, made.global_quantities
+
+
+def _averaged(inputs: Inputs) -> dict[str, str]:
+    """The names of the histories that a run has, by the names of their fields in 21cmFAST."""
+    names = {"neutral_fraction": "neutral_fraction", "brightness_temp": "global_signal_mk"}
+    if inputs.astro_options.USE_TS_FLUCT:
+        names["spin_temperature"] = "spin_temperature_k"
+        names["kinetic_temp_neutral"] = "kinetic_temperature_k"
+    return names
+
+
+def _histories(inputs: Inputs, means: Values) -> dict[str, Observable]:
+    axes = {"redshift": inputs.node_redshifts[: len(means["neutral_fraction"])][::-1]}
+    return {
+        ours: Observable(torch.tensor(np.array(means[theirs], np.float32)).flip(0), axes)
+        for theirs, ours in _averaged(inputs).items()
+    }
+
+
+def _luminosity_function(request: Request, values: Values) -> np.ndarray:
+    with _running(request, values) as inputs:
+        magnitudes, _, densities = py21cmfast.compute_luminosity_function(
+            inputs=inputs, redshifts=UV_REDSHIFTS, nbins=2000, component="acg"
+        )
+    least = LEAST_LOG10_DENSITY
+    rows = zip(magnitudes[:, ::-1], np.nan_to_num(densities[:, ::-1], nan=least), strict=True)
+    return np.array([np.interp(MAGNITUDES, x, y, least, least) for x, y in rows])
 
 
 def initial_conditions(
-    request: Request, values: Mapping[str, Any], seed: int
+    request: Request, values: Values, seed: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The particles' linear density, and the cells' first- and second-order displacements."""
-    with _quiet():
-        initial = py21cmfast.compute_initial_conditions(inputs=build_inputs(request, values, seed))
+    # They do not depend on the astrophysics, which need not be this release's.
+    box = Request(
+        "simple", request.cells, request.box_mpc, 8.0, None, False, False, PHYSICS_VERSION
+    )
+    with _running(box, values, seed) as inputs:
+        initial = py21cmfast.compute_initial_conditions(inputs=inputs)
     first, second = (
         np.stack([initial.get(f"lowres_v{axis}{order}") for axis in "xyz"])
         for order in ("", "_2LPT")
@@ -295,14 +384,13 @@ def initial_conditions(
 
 def tabulate(
     request: Request,
-    values: Mapping[str, Any],
+    values: Values,
     k: np.ndarray,
     masses: np.ndarray,
     redshifts: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The linear P(k) and σ(M) at z = 0, and the growth factor D(z)."""
-    with _quiet():
-        inputs = build_inputs(request, values)
+    with _running(replace(request, physics_version=PHYSICS_VERSION), values) as inputs:
         power = cfuncs.get_matter_power_values(inputs=inputs, k_values=k)
         growth = [cfuncs.get_growth_factor(inputs=inputs, redshift=z) for z in redshifts]
         exact = inputs.evolve_input_structs(USE_INTERPOLATION_TABLES="no-interpolation")

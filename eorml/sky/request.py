@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from astropy import units
 from astropy.cosmology import FLRW
+from torch import Tensor
 
 from eorml.cosmology import distance_mpc, redshifts_at, slice_redshifts
 from eorml.cube import Cube
-from eorml.plumbing.errors import InputError
+from eorml.plumbing.errors import RangeError
 from eorml.sky.parameters import Physics
 
 LOWEST_BOX_NODE = 5.5  # Where 21cmFAST ends the nodes of a coeval box.
@@ -27,6 +28,9 @@ IONISED = 1e-3
 """The mean neutral fraction below which reionisation has ended."""
 MARGIN_MPC = 60.0
 """Five times the rms redshift-space displacement is less than this over 1 + z."""
+UV_REDSHIFTS = tuple(np.arange(4.0, 15.5).tolist())
+MAGNITUDES = tuple(np.arange(-24.0, -9.9, 0.25).tolist())
+LEAST_LOG10_DENSITY = -30.0
 
 Values = Mapping[str, Any]
 """Inputs under their canonical names, each with one value."""
@@ -53,8 +57,11 @@ class Engine(Protocol):
     def physics(self, request: Request, values: Values) -> Physics:
         """The switches that these inputs set."""
 
-    def describe(self, request: Request, values: Values) -> dict[str, Any]:
-        """The engine's version, and every input with the template's values filled in."""
+    def resolved(self, request: Request, values: Values) -> dict[str, Any]:
+        """Every input that it reads, with the template's values filled in."""
+
+    def versions(self, request: Request) -> dict[str, str]:
+        """What else decides its skies."""
 
     def require_variable(self, request: Request, names: Sequence[str]) -> None:
         """Refuse inputs that cannot change from one sky to the next."""
@@ -71,7 +78,15 @@ class Engine(Protocol):
     def simulate(
         self, request: Request, values: Values, columns: Columns, seeds: Sequence[int]
     ) -> Cube:
-        """A sky for each seed. Rows that share a seed are consecutive."""
+        """A sky for each seed. Rows that share a seed are consecutive.
+
+        Gas with a memory comes with the means of its box at every node, as observables.
+        """
+
+    def luminosity_function(
+        self, request: Request, values: Values, columns: Columns, rows: int
+    ) -> Tensor:
+        """(rows, `UV_REDSHIFTS`, `MAGNITUDES`): log₁₀ of galaxies per magnitude and Mpc³."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +103,12 @@ class Request:
     dvdr: bool
     rsd: bool = False
     physics_version: str = "4.1"
-    history: bool = False
-    """Whether the nodes must span `HISTORY_REACH`."""
-    to_the_end: bool = False
-    """Whether they must also go on until reionisation ends."""
+    observables: tuple[str, ...] = ()
+
+    @property
+    def history(self) -> bool:
+        """Whether the nodes must span `HISTORY_REACH`."""
+        return any(name != "uv_luminosity_function" for name in self.observables)
 
     @property
     def cell_mpc(self) -> float:
@@ -122,7 +139,7 @@ class Request:
                 nodes.insert(0, stepped(nodes[0], step))
         while self.history and nodes[-1] > HISTORY_REACH[0]:
             nodes.append(stepped(nodes[-1], 1 / step))
-        while self.to_the_end and stepped(nodes[-1], 1 / LATE_STEP) > LAST_NODE:
+        while "optical_depth" in self.observables and stepped(nodes[-1], 1 / LATE_STEP) > LAST_NODE:
             nodes.append(stepped(nodes[-1], 1 / LATE_STEP))
         return tuple(nodes)
 
@@ -131,9 +148,9 @@ class Request:
         below_the_sky = stepped(redshift, LATE_STEP) < self.redshift
         return below_the_sky and redshift <= HISTORY_REACH[0] and neutral_fraction < IONISED
 
-    def too_small(self, radius_mpc: float) -> InputError:
+    def too_small(self, radius_mpc: float) -> RangeError:
         """The refusal of a box under three times the largest bubble radius."""
-        return InputError(
+        return RangeError(
             f"box_mpc = {self.box_mpc:g} is too small for template '{self.template}' with "
             f"R_BUBBLE_MAX = {radius_mpc:g} Mpc; use box_mpc of {3 * radius_mpc:g} or more, "
             f"or fix R_BUBBLE_MAX at {self.box_mpc // 3:g} or less"

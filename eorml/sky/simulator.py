@@ -14,18 +14,30 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from eorml.cube import Cube
 from eorml.geometry import Geometry
+from eorml.observables import Observable
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Device, Interval, NonNegative, Positive, Record
 from eorml.plumbing.seeds import check as checked_seed
 from eorml.prior import Prior, by_name, rows_of
 from eorml.protocols import Sky
-from eorml.sky.parameters import OURS, canonical, canonical_inputs
-from eorml.sky.ranges import Range, require_in_range
-from eorml.sky.request import Engine, Request, count_slices
+from eorml.sky import histories
+from eorml.sky.parameters import OURS, Physics, canonical, canonical_inputs
+from eorml.sky.ranges import Range, require_given
+from eorml.sky.request import MAGNITUDES, UV_REDSHIFTS, Columns, Engine, Request, count_slices
 from eorml.sky.torch_engine import TorchEngine, reference_engine
 
 REDSHIFTS = Range(0, 50, above=True)
 ANY_REDSHIFT = 8.0  # Stands in for a redshift that is a parameter, where it makes no difference.
+MOST_SLICES = 100_000
+
+ObservableName = Literal[
+    "neutral_fraction",
+    "global_signal_mk",
+    "spin_temperature_k",
+    "kinetic_temperature_k",
+    "optical_depth",
+    "uv_luminosity_function",
+]
 
 
 class Simulator(Record, Sky):
@@ -56,6 +68,8 @@ class Simulator(Record, Sky):
     """Moves each cell along the line of sight into redshift space, as 21cmFAST's `apply_rsds`."""
     fixed: dict[str, bool | int | float | str] = Field(default_factory=dict)
     """Parameters and other 21cmFAST inputs that replace the template's values."""
+    observables: tuple[ObservableName, ...] = ()
+    """Histories, the optical depth or the UV luminosity function, to come with each sky."""
     initial_conditions: Literal["own", "21cmfast"] = "own"
     """With "21cmfast", the torch engine starts from 21cmFAST's realisation of the seed."""
     physics_version: Literal["4.1", "4.3"] | None = None
@@ -86,7 +100,7 @@ class Simulator(Record, Sky):
         redshifts = self.redshift_range or (self.redshift or ANY_REDSHIFT,)
         REDSHIFTS.require("redshift", np.array(redshifts))
         self._fixed = canonical_inputs(self.fixed)
-        require_in_range(self._fixed)
+        require_given(self._fixed)
         self._engine = self._chosen_engine()
         self._request = Request(
             self.template,
@@ -97,11 +111,17 @@ class Simulator(Record, Sky):
             dvdr=bool(self.redshift_range) if self.dvdr is None else self.dvdr,
             rsd=self.rsd,
             physics_version=self.physics_version or self._engine.default_physics_version(),
+            observables=tuple(sorted(set(self.observables))),
         )
         cosmology = self._engine.cosmology(self._request, self._fixed)
         if self.redshift_range:
             slices = count_slices(self.redshift_range, self._request.cell_mpc, cosmology)
+            Range(2, MOST_SLICES).require("the light cone's number of slices", slices)
             self._request = replace(self._request, slices=slices)
+            self.geometry()  # The engine checks the cone's nodes too.
+        for name in self.observables:
+            if needs := self._physics(self._request, self._fixed).missing_for(name):
+                raise InputError(f"the observable {name} needs {needs}; change the physics")
         return self
 
     def _chosen_engine(self) -> Engine:
@@ -133,8 +153,31 @@ class Simulator(Record, Sky):
         if len(set(columns.get("redshift", ()))) > 1:
             raise InputError("the skies of a batch share one redshift; make one call for each")
         request = self._at(columns.pop("redshift")[0] if "redshift" in columns else None)
-        require_in_range(self._fixed | columns)
-        return self._engine.simulate(request, self._fixed, columns, list(map(checked_seed, seeds)))
+        require_given(self._fixed | columns)
+        seeds = [checked_seed(seed) for seed in seeds]
+        cubes = self._engine.simulate(request, self._fixed, columns, seeds)
+        truths = cubes.neutral_fraction, cubes.spin_temperature_k
+        observables = self._observables(cubes, request, columns, seeds)
+        return Cube.on(cubes.geometry, cubes.brightness_mk, *truths, observables)
+
+    def _observables(
+        self, cubes: Cube, request: Request, columns: Columns, seeds: Sequence[int]
+    ) -> dict[str, Observable]:
+        """Those that were asked for, or else the histories that a light cone has anyway."""
+        found = dict(cubes.observables) if request.slices and not self.observables else {}
+        if request.history:
+            means = cubes.observables or histories.from_boxes(
+                self._engine, request, self._fixed, columns, seeds
+            )
+            helium = (self._fixed | dict(columns)).get("Y_He", histories.HELIUM_BY_MASS)
+            found = histories.asked_for(means, request, cubes.cosmology, helium)
+        if "uv_luminosity_function" in self.observables:
+            slopes = (self._fixed | dict(columns)).get("ALPHA_STAR", 0.5)
+            Range(-1, above=True).require("ALPHA_STAR", slopes, "the luminosity function's range,")
+            density = self._engine.luminosity_function(request, self._fixed, columns, len(seeds))
+            axes = {"redshift": UV_REDSHIFTS, "magnitude": MAGNITUDES}
+            found["uv_luminosity_function"] = Observable(density, axes)
+        return found
 
     def geometry(self, parameters: Mapping[str, Any] | None = None) -> Geometry:
         """The grid of the sky with these parameters, without simulating it."""
@@ -144,7 +187,8 @@ class Simulator(Record, Sky):
         if request.slices:
             redshifts = tuple(replace(request, rsd=False).cone(cosmology).redshifts.tolist())
         else:
-            redshifts = (request.redshift,) * int(self.cells * values.get("NON_CUBIC_FACTOR", 1))
+            stretch = self._engine.resolved(request, values).get("NON_CUBIC_FACTOR", 1)
+            redshifts = (request.redshift,) * int(self.cells * stretch)
         shape = (self.cells, self.cells, len(redshifts))
         return Geometry(shape, request.cell_mpc, redshifts, cosmology)
 
@@ -154,7 +198,7 @@ class Simulator(Record, Sky):
             if canonical(name) in self._fixed or (name == "redshift" and self.redshift):
                 raise InputError(f"{name} is both fixed and in the prior; keep one")
         central = prior.medians
-        physics = self._engine.physics(*self._resolve(central))
+        physics = self._physics(*self._resolve(central))
         for name in prior.names:
             if needs := physics.missing_for(name):
                 raise InputError(
@@ -185,7 +229,8 @@ class Simulator(Record, Sky):
         return self._engine.distinct_seed(self._request, self._fixed, seed, pool)
 
     def for_one_visit(self) -> Self:
-        return self.replace(cache_gb=0)
+        # A history may visit the seed once for each node.
+        return self if self._request.history else self.replace(cache_gb=0)
 
     def save_tables(self, path: str | Path) -> None:
         """Write the torch engine's tables, to pass as `tables` on another machine."""
@@ -197,13 +242,21 @@ class Simulator(Record, Sky):
         settings = super().describe() | {"dvdr": self._request.dvdr}
         for without_effect in ("fixed", "device", "cache_gb", "tables", "physics_version"):
             del settings[without_effect]
-        if not self.rsd:
-            del settings["rsd"]  # Campaigns from before this setting must still match.
-        return settings | self._engine.describe(self._request, self._fixed)
+        settings["observables"] = list(self._request.observables)
+        for newer in ("rsd", "observables"):
+            if not settings[newer]:
+                del settings[newer]  # Campaigns from before this setting must still match.
+        inputs = self._engine.resolved(self._request, self._fixed)
+        return settings | self._engine.versions(self._request) | {"inputs": inputs}
+
+    def _physics(self, request: Request, values: Mapping[str, Any]) -> Physics:
+        luminosity = "uv_luminosity_function" in self.observables
+        physics = self._engine.physics(request, values)
+        return replace(physics, dvdr=request.dvdr, luminosity=luminosity)
 
     def _resolve(self, parameters: Mapping[str, Any]) -> tuple[Request, dict[str, Any]]:
         values = self._fixed | canonical_inputs(parameters)
-        require_in_range(values)
+        require_given(values)
         return self._at(values.pop("redshift", None)), values
 
     def _at(self, redshift: float | None) -> Request:
