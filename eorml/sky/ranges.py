@@ -51,7 +51,7 @@ RANGES = {
     "ALPHA_STAR": SLOPE,
     "F_ESC10": Range(-20, 3),
     "ALPHA_ESC": SLOPE,
-    "M_TURN": Range(4.5, 13),
+    "M_TURN": Range(4.5, 15),
     "t_STAR": Range(0, 1, above=True),
     "POP2_ION": POSITIVE,
     "POP3_ION": POSITIVE,

@@ -113,8 +113,11 @@ class Simulator(Record, Sky):
             physics_version=self.physics_version or self._engine.default_physics_version(),
             observables=tuple(sorted(set(self.observables))),
         )
-        cosmology = self._engine.cosmology(self._request, self._fixed)
-        if self.redshift_range:
+        if not self.redshift_range:
+            self._engine.cosmology(self._request, self._fixed)
+        else:
+            # The cone's length needs the cosmology, which a plain box gives.
+            cosmology = self._engine.cosmology(replace(self._request, dvdr=False), self._fixed)
             slices = count_slices(self.redshift_range, self._request.cell_mpc, cosmology)
             Range(2, MOST_SLICES).require("the light cone's number of slices", slices)
             self._request = replace(self._request, slices=slices)
