@@ -29,7 +29,7 @@ def from_boxes(
     """The histories of gas without a memory, from a coeval box at every second node."""
     inputs = engine.resolved(request, values)
     box = replace(request, slices=None, dvdr=False, rsd=False)
-    low, high = HISTORY_REACH[0], max(HISTORY_REACH[1], inputs.get("Z_HEAT_MAX", 0))
+    low, high = HISTORY_REACH[0], inputs.get("Z_HEAT_MAX", HISTORY_REACH[1])
     step, cosmology = inputs["ZPRIME_STEP_FACTOR"] ** 2, engine.cosmology(request, values)
     nodes = replace(box, redshift=low).nodes(cosmology, step, high)
     neutral, signal = torch.zeros(2, len(seeds), len(nodes), device=engine.device())

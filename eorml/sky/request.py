@@ -21,7 +21,7 @@ from eorml.sky.parameters import Physics
 
 LOWEST_BOX_NODE = 5.5  # Where 21cmFAST ends the nodes of a coeval box.
 HISTORY_REACH = (5.0, 35.0)
-"""The redshifts that every history spans, if it was asked for."""
+"""The redshifts that a history spans when it is asked for, unless Z_HEAT_MAX is changed."""
 LATE_STEP, LAST_NODE = 1.1, 0.1
 """For the optical depth, nodes go on in these longer steps until reionisation ends."""
 IONISED = 1e-3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from pydantic import Field, PrivateAttr, model_validator
 from eorml.cube import Cube
 from eorml.geometry import Geometry
 from eorml.observables import Observable
-from eorml.plumbing.errors import InputError
+from eorml.plumbing.errors import InputError, RangeError
 from eorml.plumbing.record import Device, Interval, NonNegative, Positive, Record
 from eorml.plumbing.seeds import check as checked_seed
 from eorml.prior import Prior, by_name, rows_of
@@ -23,7 +24,15 @@ from eorml.protocols import Sky
 from eorml.sky import histories
 from eorml.sky.parameters import OURS, Physics, canonical, canonical_inputs
 from eorml.sky.ranges import Range, require_given
-from eorml.sky.request import MAGNITUDES, UV_REDSHIFTS, Columns, Engine, Request, count_slices
+from eorml.sky.request import (
+    HISTORY_REACH,
+    MAGNITUDES,
+    UV_REDSHIFTS,
+    Columns,
+    Engine,
+    Request,
+    count_slices,
+)
 from eorml.sky.torch_engine import TorchEngine, reference_engine
 
 REDSHIFTS = Range(0, 50, above=True)
@@ -84,6 +93,7 @@ class Simulator(Record, Sky):
     _engine: Engine = PrivateAttr()
     _request: Request = PrivateAttr()
     _fixed: dict[str, Any] = PrivateAttr()
+    _first_light: float = PrivateAttr()
 
     @classmethod
     def _explain_unknown(cls, key: str) -> str:
@@ -113,11 +123,13 @@ class Simulator(Record, Sky):
             physics_version=self.physics_version or self._engine.default_physics_version(),
             observables=tuple(sorted(set(self.observables))),
         )
-        if not self.redshift_range:
-            self._engine.cosmology(self._request, self._fixed)
-        else:
-            # The cone's length needs the cosmology, which a plain box gives.
-            cosmology = self._engine.cosmology(replace(self._request, dvdr=False), self._fixed)
+        # A light cone's length needs the cosmology, which a plain box gives.
+        box = replace(self._request, dvdr=False) if self.redshift_range else self._request
+        cosmology = self._engine.cosmology(box, self._fixed)
+        self._first_light = self._engine.resolved(box, self._fixed).get("Z_HEAT_MAX", math.inf)
+        if self.redshift or self.redshift_range:
+            self._require_sources_at(redshifts[-1])
+        if self.redshift_range:
             slices = count_slices(self.redshift_range, self._request.cell_mpc, cosmology)
             Range(2, MOST_SLICES).require("the light cone's number of slices", slices)
             self._request = replace(self._request, slices=slices)
@@ -273,4 +285,13 @@ class Simulator(Record, Sky):
         if self.redshift_range:
             raise InputError("redshift is a parameter of coeval boxes only; drop redshift_range")
         REDSHIFTS.require("redshift", redshift)
+        self._require_sources_at(redshift)
         return replace(self._request, redshift=float(redshift))
+
+    def _require_sources_at(self, redshift: float) -> None:
+        """Before Z_HEAT_MAX, 21cmFAST ionises the gas with the sources of Z_HEAT_MAX itself."""
+        if self._first_light < min(redshift, HISTORY_REACH[1]):
+            raise RangeError(
+                f"redshift {redshift:g} lies before Z_HEAT_MAX = {self._first_light:g}, where the "
+                "sources are switched on; raise Z_HEAT_MAX"
+            )

@@ -54,7 +54,8 @@ class TorchEngine(Engine):
         return self.settings(request, values).cosmology
 
     def physics(self, request: Request, values: Values) -> Physics:
-        return template_for(request).physics
+        physics = template_for(request).physics
+        return replace(physics, turnover_is_mass=values.get("M_MIN_in_Mass", True))
 
     def resolved(self, request: Request, values: Values) -> dict[str, Any]:
         return _inputs(request).resolved(values)
