@@ -25,11 +25,11 @@ class GaussianSky(Record, Sky):
     It is called like a `Simulator`. Unnamed parameters keep the values given here.
     """
 
-    cells: int = Field(ge=2)
+    cells: int = Field(ge=2, le=2048)
     """Cells along each side of the box."""
     box_mpc: Positive
     """The side of the box."""
-    redshift: Positive = 8.0
+    redshift: float = Field(8.0, gt=0, le=200)
     """Where telescopes and the wedge take it to be."""
     log10_amplitude: float = 1.0
     """Of Δ² in mK² at `pivot_k`, unless it is in the prior."""

@@ -51,7 +51,8 @@ def _tables(settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
     hubble = np.sqrt(omega_m * expansion**3 + OMEGA_R * expansion**4 + 1 - omega_m)
     rate = 10 ** (0.4 * (MAGNITUDE_OF_UNIT_RATE - np.array(MAGNITUDES)))
     log_stars = np.log(rate * omega_m / omega_b / (HUBBLE_PER_YEAR * h * hubble))
-    fractions = np.array([universal(settings.tables, redshift) for redshift in UV_REDSHIFTS])
+    growth = np.array([settings.tables.growth(redshift) for redshift in UV_REDSHIFTS])
+    fractions = universal(settings.tables, growth)
     density = CRITICAL_DENSITY * h**2 * omega_m
     log_haloes = np.log(fractions.clip(1e-300) * density / MASS_STEP) - UNIVERSAL_LOG_MASS
     floors = np.array([[settings.log10_turnover_floor(redshift)] for redshift in UV_REDSHIFTS])

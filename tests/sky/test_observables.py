@@ -91,8 +91,9 @@ def test_the_luminosity_function_is_21cmfasts():
     ours, theirs = ours["uv_luminosity_function"], theirs["uv_luminosity_function"]
     seen = theirs.values > -9
     assert seen.float().mean() > 0.6
-    # 21cmFAST smooths the step where f_* reaches 1, which can touch one magnitude of a row.
-    wrong = ((ours.values - theirs.values).abs() > 0.005) & seen
+    # 21cmFAST smooths the step where f_* reaches 1, which can touch one magnitude of a row,
+    # and its masses are up to 0.1% off those of its magnitudes.
+    wrong = ((ours.values - theirs.values).abs() > 0.01) & seen
     assert wrong.sum(-1).max() <= 1
     magnitudes, _, density = p21.compute_luminosity_function(
         inputs=INPUTS, redshifts=[7.0], component="acg"

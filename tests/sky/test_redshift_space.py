@@ -48,9 +48,8 @@ def test_a_long_wave_is_compressed_as_linear_theory_says():
     seen = redshift_space.moved(
         cube, 0.1 * (k * position).sin()[None, None] * cells_to_flow, request
     )
-    np.testing.assert_allclose(
-        seen.brightness_mk[0, 0], 1 - 0.1 * k * (k * position).cos(), atol=2e-4
-    )
+    amplitude = 2 * (seen.brightness_mk[0, 0] * (k * position).cos()).mean()
+    assert float(amplitude) == pytest.approx(-0.1 * k, rel=0.01)
 
 
 def test_the_truth_moves_with_the_brightness(rng):

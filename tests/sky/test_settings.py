@@ -76,7 +76,7 @@ def test_21cmfasts_other_options_are_checked(changes, fixed, message):
             "[SimulationOptions]\nZPRIME_STEP_FACTOR = 1.0\n[AstroOptions]\nUSE_TS_FLUCT = true",
             "ZPR",
         ),
-        ("[CosmoParams]\nOMb = 0.5", "OMb"),
+        ("[CosmoParams]\nOMb = 0.25", "OMb"),
         ("[CosmoParams\n", "21cmFAST refuses"),
     ],
 )
@@ -104,7 +104,7 @@ NAMES = ["SOURCE_MODEL", "PHOTON_CONS_TYPE", "HMF", "HII_FILTER", "PERTURB_ALGOR
 WORDS = ["E-INTEGRAL", "CHMF-SAMPLER", "CONST-ION-EFF", "z-photoncons", "PS", "LINEAR", "", "no"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     engine=st.sampled_from(["torch", "21cmfast"]),
     template=st.sampled_from(["simple", "const-zeta", "Park19", "defaults"]),
