@@ -1,7 +1,7 @@
 """Summaries at and around one θ: what Fisher matrices, MOPED and the IMNN are made from."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -12,6 +12,16 @@ from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
 
 WIDEST_STEP = 1.5  # In standard deviations of the data. Past it, curvature passes for information.
+
+
+@runtime_checkable
+class Table(Protocol):
+    """An array that may be on the disk, such as a memory map or an HDF5 dataset."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, key: Any) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -47,17 +57,28 @@ class Differences:
     minus: Any
     """The same at θ − step, pair by pair on the same sky and noise."""
     steps: Any
-    names: tuple[str, ...] | None = None
+    names: tuple[str, ...] = ()
     summary: Any = None
     """What made the entries from a cube."""
     sky_seeds: Any = field(default=(), repr=False)
     observed: GridAndFilters | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("fiducial", "plus", "minus"):
-            if not hasattr(getattr(self, name), "shape"):
-                vars(self)[name] = as_tensor(getattr(self, name), name)
-        steps = vars(self)["steps"] = as_tensor(self.steps, "steps").double().cpu().flatten()
+        for name, table in (
+            ("fiducial", self.fiducial),
+            ("plus", self.plus),
+            ("minus", self.minus),
+        ):
+            if isinstance(table, list | tuple):
+                object.__setattr__(self, name, as_tensor(table, name))
+            elif not isinstance(table, Table):
+                raise InputError(
+                    f"{name} must be an array of summaries, not {type(table).__name__}"
+                )
+        steps = as_tensor(self.steps, "steps").double().cpu().flatten()
+        names = tuple(self.names or (f"parameter {i}" for i in range(len(steps))))
+        object.__setattr__(self, "steps", steps)
+        object.__setattr__(self, "names", names)
         shapes = [tuple(one.shape) for one in (self.fiducial, self.plus, self.minus)]
         wanted = (len(steps), *shapes[1][1:2], *shapes[0][1:])
         if len(shapes[0]) < 2 or 0 in wanted or not shapes[1] == shapes[2] == wanted:
@@ -67,11 +88,8 @@ class Differences:
             )
         if (steps <= 0).any():
             raise InputError("steps must be positive, with plus at θ + step and minus at θ − step")
-        vars(self)["names"] = tuple(self.names or (f"parameter {i}" for i in range(len(steps))))
-        if len(self.names or ()) != len(steps):
-            raise InputError(
-                f"{len(self.names or ())} names were given for {len(steps)} parameters"
-            )
+        if len(names) != len(steps):
+            raise InputError(f"{len(names)} names were given for {len(steps)} parameters")
 
     def skies(self, rows: Any = slice(None)) -> Tensor:
         """(skies, entries)"""
@@ -79,7 +97,7 @@ class Differences:
 
     def pairs(self, rows: Any = slice(None)) -> Tensor:
         """(2, parameters, pairs, entries): plus, and then minus."""
-        sides = [as_tensor(getattr(self, name)[:, rows], name) for name in ("plus", "minus")]
+        sides = [as_tensor(self.plus[:, rows], "plus"), as_tensor(self.minus[:, rows], "minus")]
         return torch.stack(sides).flatten(3).cpu()
 
 

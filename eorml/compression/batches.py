@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -11,20 +11,55 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from eorml.plumbing import seeds
+from eorml.plumbing.arrays import choose_device
 from eorml.plumbing.identity import describe
 from eorml.training import loop
+from eorml.training.split import hold_out
 
 VALIDATION_SHARE = 0.2
 VALIDATION_BATCHES = 8
+NUMBERS_HELD = 2**27  # Half a gigabyte.
+
+
+class Training(TypedDict, total=False):
+    """The fields of `Schedule`, as keywords."""
+
+    steps: int
+    seconds: float | None
+    batch_size: int | None
+    learning_rate: float | None
+    validate_every: int
+    patience: int
+    device: str
 
 
 class Batch(NamedTuple):
     x: Tensor
     known: Tensor
     """What else the loss needs of each row."""
+    pairs: int = 0
+    """For an IMNN, how many pairs at θ ± step come before the skies at θ."""
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(self.x.to(device), self.known.to(device))
+        return Batch(self.x.to(device), self.known.to(device), self.pairs)
+
+
+def on_device(
+    read: Callable[[np.ndarray], Tensor], count: int, device_name: str
+) -> Callable[[np.ndarray], Tensor]:
+    """A reader of rows that keeps them all on the device, unless there are too many to hold."""
+    device, numbers = choose_device(device_name), read(np.arange(1)).numel()
+    if count * numbers > NUMBERS_HELD:
+        return lambda rows: read(rows).to(device)
+    parts = np.array_split(np.arange(count), min(count, count * numbers // 2**22 + 1))
+    table = torch.cat([read(rows).to(device) for rows in parts])
+    return lambda rows: table[torch.from_numpy(rows)]
+
+
+def split(sky_seeds: np.ndarray, seed: int) -> list[np.ndarray]:
+    """The rows to train on, and those to validate on."""
+    held = hold_out(sky_seeds, VALIDATION_SHARE, seed=seed).numpy()
+    return [np.flatnonzero(~held), np.flatnonzero(held)]
 
 
 class Learner(loop.Network):

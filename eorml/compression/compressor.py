@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from numpy.typing import ArrayLike
+from pydantic import Field
 from torch import Tensor, nn
 
 from eorml.campaign.differences import Differences, require_differences
+from eorml.campaign.migration import SPECTRA
 from eorml.campaign.observed import GridAndFilters
 from eorml.cube import Cube
+from eorml.instrument.wedge import uncorrected
 from eorml.plumbing import files, seeds
 from eorml.plumbing.arrays import as_tensor, slabs
 from eorml.plumbing.errors import InputError
@@ -29,7 +35,7 @@ from eorml.training.scaling import Scaling
 class Architecture(Record):
     entries: Count
     outputs: Count
-    width: Count | None = None
+    width: Annotated[int, Field(ge=1, le=2048)] | None = None
     """None makes it linear."""
     map_shape: tuple[Count, ...] | None = None
     sections: Count | None = None
@@ -60,7 +66,7 @@ class Compressor(Summary):
     network: nn.Module = field(repr=False)
     architecture: Architecture
     scaling: Scaling = field(repr=False)
-    summary: Any
+    summary: Callable[[Cube], Any] | None
     """What it compresses; None if it was trained on bare arrays."""
     observed: GridAndFilters | None = field(repr=False)
     training_seeds: Tensor = field(repr=False)
@@ -69,13 +75,15 @@ class Compressor(Summary):
     def __call__(self, cube: Cube) -> Measurement:
         if self.summary is None:
             raise InputError("this compressor knows no summary of cubes; use compress(x)")
+        if not self.history.get("correct_edge", True):
+            cube = uncorrected(cube)
         if self.observed:
             self.observed.require(cube.geometry)
         values = self.compress(as_summary(self.summary)(cube).values).to(cube.brightness_mk)
         return Measurement(values, {"entry": torch.arange(values.shape[-1])}, self)
 
     @torch.no_grad()
-    def compress(self, x: Any) -> Tensor:
+    def compress(self, x: ArrayLike) -> Tensor:
         """(..., outputs) from (..., entries), or from maps in their own shape."""
         x, entries, maps = as_tensor(x, "x"), self.architecture.entries, self.architecture.map_shape
         if maps and x.shape[-len(maps) :] == maps:
@@ -98,7 +106,10 @@ class Compressor(Summary):
             for one in (self, data)
         )
         known = {key: value for key, value in given.items() if value and stored[key]}
-        if changed := list(differences(stored, stored | known)):
+        changed = list(differences(stored, stored | known))
+        if not SPECTRA.search(json.dumps(stored["summary"])):
+            changed = [line for line in changed if ".correct_edge:" not in line]
+        if changed:
             raise InputError("the compressor was trained on other data:\n" + "\n".join(changed[:6]))
         if fingerprint(describe(data.skies(slice(1)).double())) == self.history.get("first_sky"):
             raise InputError("the compressor was trained on these simulations; score it on others")
@@ -138,7 +149,7 @@ class Compressor(Summary):
         files.save_tensors(path, "compressor", description, groups)
 
     @classmethod
-    def load(cls, path: str | Path, summary: Any = None) -> Compressor:
+    def load(cls, path: str | Path, summary: Callable[[Cube], Any] | None = None) -> Compressor:
         """`summary` is needed only if it includes your own function, or another network."""
         description, groups = files.load_tensors(path, "compressor")
         summary = summary or rebuilt(description["summary"])
@@ -148,12 +159,18 @@ class Compressor(Summary):
         with seeds.seeded(0):
             network = architecture.build()
         network.load_state_dict(groups["weights"])
+        history, observed = description["history"], description["observed"]
+        if description["revision"] == 1:  # It learned from spectra with the wedge's losses in them.
+            history["correct_edge"] = False
+            for step in observed["filters"] if observed else ():
+                if step["type"] == "Wedge":
+                    step["correct_edge"] = False
         return cls(
             network.eval(),
             architecture,
             Scaling(**groups["scaling"]),
             summary,
-            description["observed"] and GridAndFilters(**description["observed"]),
+            observed and GridAndFilters(**observed),
             groups["seeds"]["training"],
-            description["history"],
+            history,
         )

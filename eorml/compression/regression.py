@@ -1,22 +1,25 @@
 """Compression that is learned over the whole prior."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from zuko.mixtures import GMM
 
 from eorml.campaign.campaign import Campaign
-from eorml.compression.batches import VALIDATION_SHARE, Batch, Learner, Sampler, some
+from eorml.compression.batches import Batch, Learner, Sampler, Training, on_device, some, split
 from eorml.compression.compressor import Architecture, Compressor, map_shape
+from eorml.cube import Cube
 from eorml.plumbing import seeds
 from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError, unknown
-from eorml.plumbing.identity import describe
-from eorml.summaries.kinds import rebuilt
+from eorml.summaries.base import Statistic
+from eorml.summaries.kinds import is_described_by, rebuilt
 from eorml.training import loop
 from eorml.training.scaling import Scaling
 
@@ -29,12 +32,12 @@ def train_compressor(
     seed: int,
     objective: Literal["regression", "information"] = "regression",
     recurrent: bool = False,
-    summary: Any = None,
-    sky_seeds: Any = None,
+    summary: Callable[[Cube], Any] | None = None,
+    sky_seeds: ArrayLike | None = None,
     width: int = 64,
     checkpoint: str | Path | None = None,
     progress: bool = True,
-    **settings: Any,
+    **settings: Unpack[Training],
 ) -> Compressor:
     """A network that compresses summaries, or maps, of θ drawn from the prior.
 
@@ -50,12 +53,11 @@ def train_compressor(
     """
     if objective not in OBJECTIVES:
         raise unknown("objective", objective, OBJECTIVES)
-    settings = {"steps": 3000, "validate_every": 100} | settings
-    schedule, observed = loop.Schedule(**settings), None
+    schedule, observed = loop.Schedule(steps=3000, validate_every=100).replace(**settings), None
     if isinstance(simulations, Campaign):
         theta, x, sky_seeds = simulations.parameters, simulations.summaries, simulations.seeds
         stored, observed = simulations.settings["summary"], simulations.observed
-        if describe(summary := summary or rebuilt(stored)) != stored:
+        if not is_described_by(summary := summary or rebuilt(stored), stored):
             raise InputError(f"the campaign holds {stored}; pass that as summary=")
     else:
         theta, x = as_tensor(simulations[0], "theta").cpu(), simulations[1]
@@ -65,8 +67,7 @@ def train_compressor(
         raise InputError(
             "give θ, x and any sky_seeds a row for each simulation, of 10 seeds or more"
         )
-    held = some(seeds.generator(seed, "split"), distinct, round(VALIDATION_SHARE * len(distinct)))
-    sides = [np.flatnonzero(np.isin(groups, held) == side) for side in (False, True)]
+    sides = split(groups, seed)
 
     def table(rows: np.ndarray) -> Tensor:
         return as_tensor(x[rows], "x").flatten(1)
@@ -74,15 +75,20 @@ def train_compressor(
     maps, example = map_shape(summary, x.shape[1:]), table(sides[0][:2048])
     scaling, targets = Scaling.fit(example, maps), Scaling.linear(theta[sides[0]])(theta)
     batch_size = schedule.batch_size or _Regressor.batch_size
+    scaled = on_device(lambda rows: scaling(table(rows)), len(x), schedule.device)
+    wanted = on_device(lambda rows: targets[rows], len(x), schedule.device)
 
     def read(rng: np.random.Generator, validation: bool) -> Batch:
-        rows = some(rng, sides[validation], batch_size * (1 + validation))
-        return Batch(scaling(table(rows)), targets[rows])
+        rows = some(rng, sides[validation], 2 * batch_size if validation else batch_size)
+        return Batch(scaled(rows), wanted(rows))
 
-    sections = getattr(summary, "sections", 1) if recurrent else None
+    sections = None
+    if recurrent:
+        sections = summary.sections if isinstance(summary, Statistic) else 1
     if sections and (sections < 2 or example.shape[1] % sections):
         raise InputError("a recurrent network needs one summary, in `chunks` with equal entries")
-    size, outputs = theta.shape[1], theta.shape[1] * (1 + (objective == "information"))
+    size = theta.shape[1]
+    outputs = 2 * size if objective == "information" else size
     architecture = Architecture(
         entries=example.shape[1], outputs=outputs, width=width, map_shape=maps, sections=sections
     )
@@ -93,7 +99,7 @@ def train_compressor(
     history = loop.train(
         learner, sampler, schedule, seed=seed, checkpoint=checkpoint, progress=progress
     )
-    seen = torch.from_numpy(distinct[: 0 if sky_seeds is None else None]).long()
+    seen = torch.as_tensor([] if sky_seeds is None else distinct).long()
     network = learner.network.cpu()
     return Compressor(network, architecture, scaling, summary, observed, seen, asdict(history))
 

@@ -74,14 +74,29 @@ class Fisher:
         only negative ones dropped, the noisiest summary would seem the most informative. The
         error of such a direction spans what it might hold.
         """
-        values, vectors = torch.linalg.eigh(self.matrix * sigmas.outer(sigmas))
-        directions = vectors * sigmas[:, None]
-        terms = (directions.T @ self.fluctuations @ directions).diagonal(0, 1, 2)
-        real = values > SIGNIFICANCE * terms[-self.pairs :].norm(dim=0)
+        values, vectors, terms, real = self._directions(sigmas)
         errors = terms.norm(dim=0).clamp(min=1e-300)
         weights = (1 / (1 + values)).where(real, (values.clamp(min=0) + errors).log1p() / errors)
         total = (vectors * (values.where(real, 0) + 1)) @ vectors.T / sigmas.outer(sigmas)
         return total, terms @ weights
+
+    def hidden_nats(self, sigmas: Tensor) -> Tensor:
+        """How much `with_prior` would gain, were each direction one error of its noise higher."""
+        values, _, terms, real = self._directions(sigmas)
+        highest = values.clamp(min=0) + terms[-self.pairs :].norm(dim=0)
+        return (highest.log1p() - values.where(real, 0).log1p()).sum() / 2
+
+    def _directions(self, sigmas: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """F's eigenvalues and vectors in units of the prior, their errors, and which are real."""
+        values, vectors = torch.linalg.eigh(self.matrix * sigmas.outer(sigmas))
+        directions = vectors * sigmas[:, None]
+        terms = (directions.T @ self.fluctuations @ directions).diagonal(0, 1, 2)
+        return values, vectors, terms, values > SIGNIFICANCE * terms[-self.pairs :].norm(dim=0)
+
+    def least_precisions(self) -> Tensor:
+        """1/σ of each parameter with the others known, less one error of the derivatives' noise."""
+        noise = self.fluctuations[-self.pairs :].diagonal(0, 1, 2).norm(dim=0)
+        return (self.matrix.diagonal() - noise).clamp(min=0).sqrt()
 
     def __str__(self) -> str:
         if self.unconstrained:
@@ -178,7 +193,7 @@ def estimate(
         (m - 1) * (m - 2), 1
     )
     fluctuations = hartlap * torch.cat([by_sky, by_pair - by_pair.mean(0)])
-    names = data.names or ()
+    names = data.names
     return Fisher(
         matrix, names, bias, fluctuations, m, _weakness(matrix, bias, fluctuations, names, n, m)
     )

@@ -9,7 +9,8 @@ from matplotlib.lines import Line2D
 from scipy import stats
 
 from eorml.diagnostics.fisher import Fisher
-from eorml.diagnostics.forecast import FisherDistribution, Information
+from eorml.diagnostics.forecast import FisherDistribution
+from eorml.diagnostics.ranking import Information
 from eorml.plumbing.errors import InputError
 from eorml.report.labels import BLUE, COLOURS, label
 

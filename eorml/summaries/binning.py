@@ -10,9 +10,12 @@ from torch.nn.functional import embedding_bag
 
 from eorml import fourier
 from eorml.geometry import Geometry
+from eorml.instrument.wedge import edge_response
 from eorml.plumbing.errors import InputError
 from eorml.protocols import Bins
 from eorml.summaries import blocks
+
+TAPERS = {"hann": torch.hann_window, "blackman": torch.blackman_window}
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Binning:
     bin: Tensor
     """(rings, k∥) the bin of each ring's modes; one past the last for those in none."""
     weight: Tensor
-    """(rings, k∥) weights that make each bin's sum a mean."""
+    """(rings, k∥) weights that make each bin's sum a mean, and undo a rolling wedge's losses."""
     bins: Bins
 
     def cross(self, first: Tensor, second: Tensor) -> Tensor:
@@ -86,7 +89,10 @@ def occupied(geometry: Geometry) -> np.ndarray:
 
 @lru_cache(maxsize=32)
 def binning(
-    geometry: Geometry, edges: tuple[tuple[float, ...], ...], device: torch.device
+    geometry: Geometry,
+    edges: tuple[tuple[float, ...], ...],
+    taper: str | None,
+    device: torch.device,
 ) -> Binning:
     """Spherical bins for one set of edges, or cylindrical ones for edges in k⊥ and k∥."""
     reach, rings = _rings(geometry, (edges[0][-1], edges[-1][-1]))
@@ -119,6 +125,11 @@ def binning(
         bins |= {"k_perp_bin": cell // size, "k_par_bin": cell % size}
     renumbered = torch.cat([filled.cumsum(0) - 1, filled.sum()[None]])[index]
     multiplicity = fourier.multiplicity(geometry.shape[2])[: reach[2] + 1]
+    window = TAPERS[taper](geometry.shape[2]) if taper else None
+    if (response := edge_response(geometry, window)) is not None:
+        # Whole bins are corrected, as single modes near the edge may keep almost nothing.
+        left = kept * blocks.crop(response, reach).flatten(0, 1)
+        in_bin = total(_by_ring(left[None], rows, starts)[0] * multiplicity)
     weight = (multiplicity / in_bin[index.clamp(max=count - 1)]).where(inside, 0)
     mask = kept.repeat_interleave(2, -1).to(device) if geometry.filters else None
     tables = (table.to(device) for table in (rows, starts, renumbered, weight))

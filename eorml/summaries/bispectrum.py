@@ -5,7 +5,8 @@ product of the three shell-filtered fields. That holds on any grid too fine for 
 wrap round it, so small triangles use small grids, and no triangle is ever aliased.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import combinations_with_replacement, groupby
 from typing import Annotated, ClassVar, Literal
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from eorml import fourier
 from eorml.geometry import Geometry
+from eorml.instrument.wedge import edge_response
 from eorml.plumbing.arrays import slabs
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Edges
@@ -69,6 +71,7 @@ class _Shell:
     """The modes of one bin, within the smallest block that holds them."""
 
     mask: Tensor
+    """Zero outside the bin. Inside it is 1, or more to undo a rolling wedge's losses."""
     count: float
     k: float
 
@@ -76,8 +79,8 @@ class _Shell:
         return blocks.crop(spectrum, blocks.reach_of(self.mask))
 
     def mean_square(self, spectrum: Tensor) -> Tensor:
-        modes = self.crop(spectrum)
-        return _total((modes.real.square() + modes.imag.square()) * self.mask) / self.count
+        modes = self.crop(spectrum) * self.mask
+        return _total(modes.real.square() + modes.imag.square()) / self.count
 
 
 def _total(block: Tensor) -> Tensor:
@@ -120,6 +123,13 @@ def _plan(
             f"no {shape} triangle closes in these k_edges (a wedge allows only flattened ones); "
             "use triangles = 'all', or other bins"
         )
+    if (response := edge_response(geometry)) is not None:
+        response = response.to(device)
+        shares = [_total(one.crop(response) * one.mask) / one.count for one in shells]
+        shells = [
+            replace(one, mask=one.mask / math.sqrt(left))
+            for one, left in zip(shells, shares, strict=True)
+        ]
     sides = torch.tensor([shell.k for shell in shells], dtype=torch.float64)[torch.tensor(triples)]
     bins = dict(zip(("k1", "k2", "k3"), sides.unbind(-1), strict=True))
     return shells, triples, bins | {"triangles": counts[counts > 0].long()}

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-import torch
 from torch import Tensor
 
 from eorml import fourier
@@ -14,9 +13,7 @@ from eorml.plumbing.errors import InputError
 from eorml.protocols import Bins, Measurement
 from eorml.summaries import blocks
 from eorml.summaries.base import BinEdges, Statistic, ratio
-from eorml.summaries.binning import binning
-
-TAPERS = {"hann": torch.hann_window, "blackman": torch.blackman_window}
+from eorml.summaries.binning import TAPERS, binning
 
 
 class _Spectrum(Statistic):
@@ -35,7 +32,7 @@ class _Spectrum(Statistic):
     def _power(
         self, geometry: Geometry, brightness: Tensor, *edges: tuple[float, ...]
     ) -> tuple[Tensor, Bins]:
-        plan = binning(geometry, edges, brightness.device)
+        plan = binning(geometry, edges, self.taper, brightness.device)
         modes = self._modes(brightness, plan.reach)
         return plan.cross(modes, modes) * (geometry.cell_mpc**3 / geometry.voxels), plan.bins
 
@@ -103,6 +100,6 @@ class CrossPower(_Spectrum):
         first = fields[0]
         if len(fields) == 1:
             fields = (first, (first - first.mean(fourier.SPACE, keepdim=True)).square())
-        plan = binning(geometry, (self.k_edges,), first.device)
+        plan = binning(geometry, (self.k_edges,), self.taper, first.device)
         a, b = (self._modes(field, plan.reach) for field in fields)
         return ratio(plan.cross(a, b), (plan.cross(a, a) * plan.cross(b, b)).sqrt()), plan.bins

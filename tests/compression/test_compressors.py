@@ -1,13 +1,15 @@
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import full_k, gaussian_information, white
+from support import ROOT, full_k, gaussian_information, white
 
 import eorml as eo
-from eorml.compression import imnn
+from eorml.compression import batches, imnn
 
+STORED = ROOT / "tests/stored/fisher-1"
 SKY = eo.GaussianSky(cells=6, box_mpc=48, pivot_k=0.45)
 K = np.linalg.norm(full_k((6, 6, 6), 8.0), axis=0)
 STEPS = np.array([0.02, 0.1])
@@ -93,6 +95,43 @@ def test_the_imnn_invents_no_information_from_the_size_of_its_steps():
         eo.train_imnn(simulations(0, 3), **short)
 
 
+def test_default_steps_are_shortened_until_an_imnn_can_train_on_them(pool, tmp_path):
+    def sky(parameters, seed):
+        """Its mean measures ln a to 0.01, where the usual step is 0.44."""
+        white = np.random.default_rng(seed).standard_normal((2, 2, 2))
+        return eo.Cube(0.01 * 8**0.5 * white + np.log(parameters["a"]), 2.0, 8.0)
+
+    prior, summary = eo.Prior(a={"log_uniform": [0.01, 100]}), eo.Maps(shape=(1, 1, 1))
+    settings = {"at": {"a": 0.02}, "skies": 150, "pairs": 20, "workers": pool, "progress": False}
+    settings |= {"training": {"steps": 50, "width": 8}, "seed": 0}
+    mean = lambda cube: summary(cube).values  # noqa: E731
+    network = imnn.simulate_and_train_imnn(tmp_path, sky, mean, prior, **settings)
+    noise = 0.01 * np.random.default_rng(0).standard_normal((2000, 1)) + np.log(0.02)
+    test = eo.Differences(noise, noise[None] + 0.003, noise[None] - 0.003, [0.003])
+    assert eo.fisher(network.applied_to(test)).errors.item() == pytest.approx(0.01, rel=0.1)
+    assert not list(tmp_path.glob("*.checkpoint.h5"))
+    with pytest.raises(eo.InputError, match="would invent information"):
+        imnn.simulate_and_train_imnn(tmp_path, sky, mean, prior, steps={"a": 0.005}, **settings)
+
+
+def test_tables_too_large_to_hold_give_the_same_network(monkeypatch):
+    data = differences(0, 100, 20)
+    held = eo.train_imnn(data, seed=0, steps=3, progress=False)
+    monkeypatch.setattr(batches, "NUMBERS_HELD", 0)
+    read = eo.train_imnn(data, seed=0, steps=3, progress=False)
+    assert torch.equal(held.compress(data.fiducial), read.compress(data.fiducial))
+    with pytest.raises(eo.InputError, match="width: input should be less than or equal to 2048"):
+        eo.train_imnn(data, seed=0, width=100_000)
+
+
+def test_a_compressor_of_the_first_release_still_gets_the_spectra_that_it_learned():
+    cone = eo.Wedge(angle_deg=30)(white((8, 8, 32), 5.0, cone=True))
+    compressor = eo.Compressor.load(STORED / "moped.h5")
+    expected = json.loads((STORED / "expected.json").read_text())["compressed"]
+    np.testing.assert_allclose(compressor(cone).values, expected, rtol=1e-4)
+    assert not np.allclose(compressor.compress(compressor.summary(cone).values), expected, 0.01)
+
+
 def test_recomputing_in_chunks_gives_the_same_network(monkeypatch):
     data = differences(0, 100, 20)
     whole = eo.train_imnn(data, seed=0, steps=3, progress=False)
@@ -134,7 +173,7 @@ def test_a_recurrent_compressor_is_a_summary_that_knows_its_limits(pool, tmp_pat
         tmp_path / "test", model, prior, summary=compressor, role="calibration", size=40, **shared
     )
     assert np.corrcoef(test.summaries[:, 0], test.parameters[:, 0])[0, 1] > 0.9
-    with pytest.raises(eo.SimulationError, match="share their seed with the compressor's training"):
+    with pytest.raises(eo.InputError, match="share their seed with the compressor's training"):
         eo.simulate(
             tmp_path / "leak", model, prior, summary=eo.Concatenate(compressor), size=5, **shared
         )
@@ -165,4 +204,13 @@ def test_simulations_of_another_kind_are_refused(pool, tmp_path):
     with pytest.raises(eo.InputError, match="must be Differences, not Stencil"):
         eo.moped(training)
     with pytest.raises(eo.InputError, match="one θ"):
-        eo.forecast(tmp_path, SKY, power, at={"slope": [1, 2]}, steps={"slope": 0.1})
+        eo.forecast(
+            tmp_path,
+            SKY,
+            power,
+            at={"slope": [1, 2]},
+            steps={"slope": 0.1},
+            skies=9,
+            pairs=9,
+            seed=0,
+        )

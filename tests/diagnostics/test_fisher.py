@@ -8,7 +8,7 @@ from support import BIN, command, gaussian_information
 import eorml as eo
 from eorml import fourier
 from eorml.diagnostics.fisher import estimate
-from eorml.pipeline.forecast import caveats, verdict
+from eorml.diagnostics.ranking import caveats, verdict
 
 STEPS = np.array([0.1, 0.2])
 
@@ -169,6 +169,7 @@ def test_leads_have_honest_errors_and_known_parameters_drop_out(pool, tmp_path):
         for name, rows in {"all": slice(4), "half": slice(2), "other half": slice(2, 4)}.items()
     }
     prior, sizes = eo.Prior(a=(-50, 50), b=(-50, 50)), {"points": 3, "skies": 400, "pairs": 5}
+    sizes["steps"] = {"a": 4.8, "b": 4.8}
     found = eo.fisher_distribution(tmp_path, sky, summaries, prior, seed=0, workers=pool, **sizes)
     ranked = found.ranked()
     (lead, error), ratio = (

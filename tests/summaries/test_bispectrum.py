@@ -6,6 +6,7 @@ import torch
 from support import white
 
 import eorml as eo
+from eorml.instrument.wedge import uncorrected
 
 
 def brute_force(cube, edges, angle_deg=None):
@@ -81,6 +82,17 @@ def test_only_triangles_outside_the_wedge_count():
     np.testing.assert_allclose(ours.values, expected[:, 0], rtol=1e-3)
     with pytest.raises(eo.InputError, match="no equilateral triangle closes"):
         eo.Bispectrum(k_edges=[0.8, 1.0, 1.2])(eo.Wedge(angle_deg=75)(cube))
+
+
+def test_the_rolling_wedges_losses_are_undone_as_in_the_power_spectrum():
+    cone = white((15, 15, 41), 5.0, cone=True)
+    cone = eo.Wedge(angle_deg=30)(cone.with_brightness(cone.brightness_mk.exp()))
+    power, bispectrum = (kind(k_edges=[0.1, 0.4]) for kind in (eo.PowerSpectrum1D, eo.Bispectrum))
+    raised = [one(cone).values / one(uncorrected(cone)).values for one in (power, bispectrum)]
+    assert raised[0] > 1.02
+    torch.testing.assert_close(raised[0] ** 1.5, raised[1])
+    normalised = bispectrum.replace(normalised=True)
+    torch.testing.assert_close(normalised(cone).values, normalised(uncorrected(cone)).values)
 
 
 def test_it_is_zero_in_the_mean_for_gaussian_fields_only():

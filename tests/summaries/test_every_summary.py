@@ -9,7 +9,7 @@ from support import white
 from torch.overrides import TorchFunctionMode
 
 import eorml as eo
-from eorml.pipeline.recipe import SUMMARIES
+from eorml.pipeline.parts import SUMMARIES
 from eorml.plumbing.identity import describe
 from eorml.summaries.kinds import is_described_by, rebuilt
 

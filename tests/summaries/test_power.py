@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support import full_k, white
 
 import eorml as eo
+from eorml.instrument.wedge import uncorrected
 
 SHAPES = [(24, 24, 24), (21, 21, 21), (16, 19, 30), (17, 14, 25)]
 
@@ -80,6 +81,18 @@ def test_removed_modes_are_left_out_and_counted():
     bins = [kept & (k >= low) & (k < high) for low, high in ((0.2, 0.7), (0.7, 1.2))]
     assert power.modes.tolist() == [inside.sum() for inside in bins]
     np.testing.assert_allclose(power.values, [exact[inside].mean() for inside in bins], rtol=1e-4)
+
+
+@pytest.mark.parametrize("taper", [None, "hann"])
+def test_the_rolling_wedge_leaves_white_noise_its_power(taper):
+    cones = eo.Wedge()(white((40, 32, 32, 130), 5.0, cone=True))
+    edges = [0.1, 0.22, 0.32, 0.45, 0.65]
+    power = eo.PowerSpectrum1D(k_edges=edges, chunks=3, dimensionless=False, taper=taper)
+    values = power(cones).values / 125
+    assert ((values.mean(0) - 1).abs() < 3.5 * values.std(0) / 40**0.5).all()
+    modes = power(cones[0]).modes
+    assert float((values.mean(0) * modes).sum() / modes.sum()) == pytest.approx(1, abs=0.01)
+    assert power(uncorrected(cones)).values.mean() / 125 < 0.97
 
 
 def test_an_empty_bin_is_never_a_number():
