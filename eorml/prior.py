@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, distributions
-from torch.distributions import Distribution, Transform
+from torch.distributions import Distribution, Transform, constraints
 
 from eorml.plumbing import seeds
-from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.arrays import as_tensor, choose_device
 from eorml.plumbing.errors import InputError, unknown
 
 FORMS = "[low, high], {log_uniform = [low, high]} or {normal = [mean, sigma]}"
 EDGE = 1e-7  # How far inside its bounds, as a fraction of the prior, a value on them is put.
+MOST_DRAWS = 2**27
 
 
 class Prior:
@@ -28,7 +30,7 @@ class Prior:
     torch.Size([10, 4])
     """
 
-    def __init__(self, **parameters: Any) -> None:
+    def __init__(self, /, **parameters: Any) -> None:
         if not parameters:
             raise InputError(f"the prior is empty; give each varied parameter as {FORMS}")
         self._marginals = {name: _Marginal(name, form) for name, form in parameters.items()}
@@ -55,11 +57,16 @@ class Prior:
 
     def sample(self, n: int, *, seed: int) -> Tensor:
         """(n, parameters) draws, in double precision."""
+        if not 0 <= n <= MOST_DRAWS:
+            raise InputError(f"n must be from 0 to {MOST_DRAWS} draws of the prior, not {n}")
         with seeds.seeded(seed):
-            columns = [m.distribution.sample((n,)).double() for m in self._marginals.values()]
-        return torch.stack(columns, -1)
+            return self._draws((n,))
 
-    def contains(self, theta: Any) -> Tensor:
+    def as_distribution(self, device: str = "cpu") -> PriorDistribution:
+        """The prior as a single-precision torch distribution, which sbi's trainers accept."""
+        return PriorDistribution(self, device)
+
+    def contains(self, theta: ArrayLike) -> Tensor:
         """Whether each row of θ is inside the support."""
         theta = self._checked(theta)
         low, high = theta.new_tensor(list(self.bounds.values())).T
@@ -67,7 +74,7 @@ class Prior:
         slack = 2 * EDGE * theta.abs()
         return ((theta >= low - slack) & (theta <= high + slack)).all(-1)
 
-    def mismatch(self, theta: Any) -> str | None:
+    def mismatch(self, theta: ArrayLike) -> str | None:
         """How these rows are clearly not draws from the prior, if so. A hypercube passes."""
         from scipy import stats
 
@@ -81,27 +88,27 @@ class Prior:
                 return f"{name} runs from {span}, unlike its prior"
         return None
 
-    def log_prob(self, theta: Any) -> Tensor:
+    def log_prob(self, theta: ArrayLike) -> Tensor:
         """The log density of each row of θ; minus infinity outside the support."""
         each = self._by_column(theta, lambda m, x: m.distribution.log_prob(m.inside(x)))
         return each.sum(-1).where(self.contains(theta), -math.inf)
 
-    def to_unbounded(self, theta: Any) -> Tensor:
+    def to_unbounded(self, theta: ArrayLike) -> Tensor:
         """Coordinates that fill the real line. Uniform and normal priors become standard normal."""
         return self._by_column(theta, lambda m, x: m.bijection.inv(m.inside(x)))
 
-    def from_unbounded(self, unbounded: Any) -> Tensor:
+    def from_unbounded(self, unbounded: ArrayLike) -> Tensor:
         """The inverse of `to_unbounded`; its results are always inside the support."""
         return self._by_column(unbounded, lambda m, u: m.bijection(u).clamp(*m.bounds))
 
-    def log_jacobian(self, unbounded: Any) -> Tensor:
+    def log_jacobian(self, unbounded: ArrayLike) -> Tensor:
         """log |dθ/du| for each row of unbounded coordinates u."""
         each = self._by_column(
             unbounded, lambda m, u: m.bijection.log_abs_det_jacobian(u, m.bijection(u))
         )
         return each.sum(-1)
 
-    def named(self, theta: Any) -> dict[str, Tensor]:
+    def named(self, theta: ArrayLike) -> dict[str, Tensor]:
         """θ as the mapping that simulators take."""
         return dict(zip(self.names, self._checked(theta).unbind(-1), strict=True))
 
@@ -109,7 +116,11 @@ class Prior:
         """The prior as JSON values; `Prior(**prior.describe())` rebuilds it."""
         return {name: marginal.form for name, marginal in self._marginals.items()}
 
-    def _checked(self, theta: Any) -> Tensor:
+    def _draws(self, shape: Sequence[int]) -> Tensor:
+        columns = [m.distribution.sample(torch.Size(shape)) for m in self._marginals.values()]
+        return torch.stack([column.double() for column in columns], -1)
+
+    def _checked(self, theta: ArrayLike) -> Tensor:
         theta = as_tensor(theta, "theta").double()
         if theta.shape[-1:] != (len(self),):
             raise InputError(
@@ -118,9 +129,59 @@ class Prior:
             )
         return theta
 
-    def _by_column(self, theta: Any, apply: Any) -> Tensor:
+    def _by_column(self, theta: ArrayLike, apply: Callable[[_Marginal, Tensor], Tensor]) -> Tensor:
         columns = zip(self._marginals.values(), self._checked(theta).unbind(-1), strict=True)
         return torch.stack([apply(marginal, column) for marginal, column in columns], -1)
+
+
+class PriorDistribution(Distribution):
+    """A `Prior` with torch's interface. Like any torch distribution, it uses the global generator.
+
+    >>> Prior(a=(0, 6), b={"normal": (1, 2)}).as_distribution().variance
+    tensor([3., 4.])
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
+
+    def __init__(self, prior: Prior, device: str | torch.device = "cpu") -> None:
+        super().__init__(event_shape=torch.Size([len(prior)]), validate_args=False)
+        self.prior = prior
+        self.to(device)
+
+    def to(self, device: str | torch.device) -> PriorDistribution:
+        """Move it in place, as sbi does with its own priors."""
+        self.device = choose_device(str(device))
+        return self
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.prior._draws(sample_shape).to(self.device, torch.float32)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Minus infinity outside the support."""
+        density = self.prior.log_prob(value.cpu().nan_to_num(0, 0, 0)).to(value.device)
+        return density.float().where(value.isfinite().all(-1), -math.inf)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        low, high = self._tensor(list(self.prior.bounds.values())).T
+        if (high - low).isfinite().all():
+            return constraints.independent(constraints.interval(low, high), 1)
+        each = [marginal.support() for marginal in self.prior._marginals.values()]
+        return constraints.independent(constraints.cat(each, -1, [1] * len(each)), 1)
+
+    @property
+    def mean(self) -> Tensor:
+        return self._tensor([one.moments()[0] for one in self.prior._marginals.values()])
+
+    @property
+    def variance(self) -> Tensor:
+        return self._tensor([one.moments()[1] for one in self.prior._marginals.values()])
+
+    def __repr__(self) -> str:
+        return f"{self.prior}.as_distribution()"
+
+    def _tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
 
 
 def by_name(parameters: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -197,7 +258,7 @@ class _Marginal:
                 raise InputError(f"{name}: log_uniform takes positive bounds, not their logarithms")
             first, second, outer = math.log(first), math.log(second), [distributions.ExpTransform()]
         flat = distributions.Uniform(_double(first), _double(second))
-        self.distribution = distributions.TransformedDistribution(flat, outer)
+        self.distribution = distributions.TransformedDistribution(flat, outer) if outer else flat
         standard = distributions.Normal(_double(0), _double(1))
         self.bijection = distributions.ComposeTransform(
             [
@@ -238,6 +299,20 @@ class _Marginal:
             with seeds.seeded(0):
                 return float(self.distribution.sample((10_001,)).median())
         return float(f"{float(self.bijection(_double(0))):.12g}")
+
+    def moments(self) -> tuple[float, float]:
+        """The mean and the variance."""
+        if "log_uniform" not in self.form:
+            return float(self.distribution.mean), float(self.distribution.variance)
+        low, high = self.bounds
+        mean = (high - low) / math.log(high / low)
+        return mean, mean * (high + low) / 2 - mean**2
+
+    def support(self) -> constraints.Constraint:
+        if "log_uniform" in self.form:
+            return constraints.interval(*self.bounds)
+        assert self.distribution.support is not None
+        return self.distribution.support
 
     def inside(self, values: Tensor) -> Tensor:
         """`values` moved off the bounds, where the bijection and some densities diverge."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from eorml.inference.wild import find_wild
 from eorml.plumbing import seeds
 from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
@@ -50,11 +52,11 @@ class PredictiveCheck:
         )
 
 
-def predictive_check(observed: Any, replicated: Any) -> PredictiveCheck:
+def predictive_check(observed: ArrayLike, replicated: ArrayLike) -> PredictiveCheck:
     """Compare (entries,) data with (replicates, entries) simulations at samples of their posterior.
 
     The distance is a shrunk Mahalanobis one, to which data and replicates contribute alike.
-    The data are used twice, so the p-value errs towards passing.
+    Wild replicates are left out. The data are used twice, so the p-value errs towards passing.
     """
     observed, replicated = as_tensor(observed, "observed"), as_tensor(replicated, "replicated")
     if observed.ndim != 1 or replicated.shape[1:] != observed.shape or not len(replicated):
@@ -62,7 +64,9 @@ def predictive_check(observed: Any, replicated: Any) -> PredictiveCheck:
             f"observed has shape {tuple(observed.shape)} and replicated "
             f"{tuple(replicated.shape)}; give (entries,) and (replicates, entries)"
         )
-    pooled = torch.cat([observed[None].double().cpu(), replicated.double().cpu()])
+    replicated = replicated.double().cpu()
+    replicated = replicated[~find_wild(None, replicated)]
+    pooled = torch.cat([observed[None].double().cpu(), replicated])
     scaled, (count, entries) = Scaling.fit(pooled)(pooled).double(), pooled.shape
     shrinkage = entries / (entries + count)
     left, singular, _ = torch.linalg.svd(scaled, full_matrices=False)
@@ -73,13 +77,15 @@ def predictive_check(observed: Any, replicated: Any) -> PredictiveCheck:
     return PredictiveCheck(p_value, (pooled[0] - pooled[1:].mean(0)) / spread, count - 1)
 
 
-def replicates(posterior: Posterior, observed: Any, theta: Any, x: Any, *, seed: int = 0) -> Tensor:
+def replicates(
+    posterior: Posterior, observed: ArrayLike, theta: ArrayLike, x: ArrayLike, *, seed: int = 0
+) -> Tensor:
     """Those rows of x whose θ, drawn from the prior, are also a sample of the posterior.
 
     They serve as `replicated` without any new simulation. They are picked by rejection, with
     weights capped at twice their typical size, which keeps more of them and widens them a little.
     """
-    weights = (posterior.log_prob(theta, observed) - posterior.prior.log_prob(theta)).softmax(0)
+    weights = (posterior.log_prob(theta, observed) - posterior.log_prior(theta)).softmax(0)
     ceiling = (2 * weights.square().sum()).minimum(weights.max())
     chances = torch.from_numpy(seeds.generator(seed, "replicates").random(len(weights)))
     return as_tensor(x, "x").cpu()[chances * ceiling < weights]

@@ -1,19 +1,16 @@
 """Where each truth ranks among its posterior's samples, for one parameter or for all at once."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from eorml.plumbing.arrays import as_tensor, slabs
 from eorml.plumbing.errors import InputError
 from eorml.training.scaling import Scaling
 
-FEWEST_SAMPLES = 20
 
-
-def paired(theta: Any, samples: Any) -> tuple[Tensor, Tensor]:
+def paired(theta: ArrayLike, samples: ArrayLike) -> tuple[Tensor, Tensor]:
     """Truths and samples as tensors, if their shapes agree."""
     truth, draws = as_tensor(theta, "theta").detach(), as_tensor(samples, "samples").detach()
     if truth.ndim != 2 or draws.ndim != 3 or draws.shape[::2] != truth.shape or not len(truth):
@@ -21,8 +18,6 @@ def paired(theta: Any, samples: Any) -> tuple[Tensor, Tensor]:
             f"theta has shape {tuple(truth.shape)} and samples {tuple(draws.shape)}; give "
             "(observations, parameters) and (observations, samples, parameters)"
         )
-    if (n := draws.shape[1]) < FEWEST_SAMPLES:
-        raise InputError(f"{n} samples a posterior are too few; give {FEWEST_SAMPLES} or more")
     return truth.to(draws.device), draws
 
 
@@ -41,7 +36,8 @@ def joint_positions(
     truth: Tensor, draws: Tensor, references: Tensor, rng: np.random.Generator
 ) -> np.ndarray:
     """Ranks by distance from a reference point (TARP; Lemos et al. 2023)."""
-    spread = truth.std(0, correction=0)
+    # Not the standard deviation, which one wild value of a derived quantity would set.
+    spread = truth.quantile(0.95, dim=0) - truth.quantile(0.05, dim=0)
     scale = 1 / spread.where(spread > 0, 1)
 
     def distances(part: slice) -> Tensor:
@@ -52,14 +48,14 @@ def joint_positions(
     return positions(each[:, 0], each[:, 1:], rng)
 
 
-def references_for(truth: Tensor, x: Any, rng: np.random.Generator) -> Tensor:
+def references_for(truth: Tensor, x: ArrayLike | None, rng: np.random.Generator) -> Tensor:
     """For each observation, the truth of an earlier one: that with the nearest x, if x is given.
 
     Being earlier keeps the ranks independent. Depending on x exposes a posterior that ignores it.
     """
     earlier = torch.from_numpy((rng.random(len(truth)) * np.arange(len(truth))).astype(int))
     if x is not None and len(truth) > 1:
-        x = as_tensor(x, "x")
+        x = as_tensor(x, "x").cpu()
         if x.ndim < 2 or len(x) != len(truth):
             raise InputError(f"x has shape {tuple(x.shape)}; give a row for each of theta's")
         scaled = Scaling.fit(x.flatten(1))(x.flatten(1))

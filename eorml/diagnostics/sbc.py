@@ -6,9 +6,10 @@ to one side show a bias; too many at both ends show posteriors that are too narr
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from eorml.diagnostics import ranks, uniformity
@@ -17,7 +18,7 @@ from eorml.plumbing import seeds
 from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
 
-FEWEST_OBSERVATIONS = 100
+FEWEST_OBSERVATIONS, FEWEST_SAMPLES = 100, 20
 ONE_SIGMA, TWO_SIGMA = 0.68, 0.95
 
 Fault = Literal["biased high", "biased low", "over-confident", "under-confident"]
@@ -100,28 +101,26 @@ class Calibration:
                 f"{100 * self.joint.error:.0f} percentage points, so it has wrong correlations or "
                 "ignores some of the data"
             )
-            return f"The posterior fails calibration on {count} unseen skies: {faults}."
+            return f"The posterior fails calibration on {count} test simulations: {faults}."
         if self.status == "inconclusive":
             return (
-                f"{count} skies are too few to tell whether the posterior is calibrated; "
-                f"use {FEWEST_OBSERVATIONS} or more."
+                f"{count} test simulations are too few to tell whether the posterior is "
+                f"calibrated; use {FEWEST_OBSERVATIONS} or more."
             )
-        middle, tail = (
-            100 * (level - self.bands.allowed[0, LEVELS.searchsorted(level - 1e-9)])
-            for level in (0.5, TWO_SIGMA)
-        )
+        middle, tail = self.bands.allowed[0, LEVELS.searchsorted([0.5 - 1e-9, TWO_SIGMA - 1e-9])]
         return (
-            f"The posterior passes calibration on {count} unseen skies, which would have shown an "
-            f"error of {middle:.0f} points in a 50% interval, or {tail:.0f} in a 95% one."
+            f"The posterior passes calibration on {count} test simulations. That many can detect "
+            f"a 95% interval that really covers {tail:.0%} or less, and a 50% interval that covers "
+            f"{middle:.0%} or less."
         )
 
 
 def sbc(
-    theta: Any,
-    samples: Any,
+    theta: ArrayLike,
+    samples: ArrayLike,
     *,
-    x: Any = None,
-    references: Any = None,
+    x: ArrayLike | None = None,
+    references: ArrayLike | None = None,
     names: Sequence[str] | None = None,
     significance: float = 0.01,
     tolerance: float = 0.03,
@@ -144,8 +143,7 @@ def sbc(
     names = [f"parameter {index}" for index in range(width)] if names is None else list(names)
     if len(names) != width:
         raise InputError(f"{len(names)} names were given for {width} parameters")
-    if not (0 < significance < 1 and 0 <= tolerance < 1):
-        raise InputError("significance and tolerance are shares, such as 0.01 and 0.03")
+    require_test(n, significance, tolerance)
     rng, tests = seeds.generator(seed, "ranks"), width + 1
     position = ranks.positions(truth, draws, rng)
     if references is None:
@@ -161,6 +159,15 @@ def sbc(
     overall = uniformity.coverage(joint, bands)
     together = JointCalibration(joint, overall.fails, *_error_and_p(overall, tests))
     return Calibration(position.astype(int), quantiles, parameters, together, bands, tolerance)
+
+
+def require_test(samples: int, significance: float, tolerance: float) -> None:
+    if samples < FEWEST_SAMPLES:
+        raise InputError(
+            f"{samples} samples a posterior are too few; give {FEWEST_SAMPLES} or more"
+        )
+    if not (0 < significance < 1 and 0 <= tolerance < 1):
+        raise InputError("significance and tolerance are shares, such as 0.01 and 0.03")
 
 
 def _error_and_p(coverage: Coverage, tests: int) -> tuple[float, float]:
@@ -179,9 +186,8 @@ def _judge(
     if coverage.fails:
         # Each error as a share of the largest that is allowed.
         errors = coverage.found - LEVELS
-        one_sided, centred = errors / np.abs(np.where(errors < 0, *bands.allowed) - LEVELS).clip(
-            1e-9
-        )
+        largest = np.abs(np.where(errors < 0, *bands.allowed) - LEVELS)
+        one_sided, centred = errors / largest.clip(1e-9)
         # A shift tips the ranks to one side of the median; a wrong width does not.
         half = len(LEVELS) // 2
         if abs(one_sided[half]) > abs(centred[half]) / 2 + 0.5:

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml.inference.coordinates import Coordinates
-from eorml.inference.likelihoods import Likelihood
+from eorml.inference.coordinates import Target
 from eorml.plumbing import seeds
 from eorml.plumbing.errors import SamplingError
 
@@ -19,17 +18,12 @@ SLOWEST = 400
 """The longest autocorrelation time, in steps, that is waited for."""
 
 
-def sample(
-    likelihood: Likelihood, coordinates: Coordinates, prepared: Tensor, start: Tensor, n: int
-) -> Tensor:
+def sample(target: Target, row: int, start: Tensor, n: int) -> Tensor:
     """`n` points for one observation, two autocorrelation times apart along each walker."""
 
     def log_posterior(positions: np.ndarray) -> np.ndarray:
-        points = torch.from_numpy(positions)
-        density = coordinates.log_prior(points)
-        inside = density.isfinite().nonzero()[:, 0]
-        density[inside] += likelihood.paired(prepared[None], 0 * inside, points[inside])
-        return density.numpy()
+        points = torch.from_numpy(positions)[None]
+        return target.log_posterior(torch.tensor([row]), points)[0].numpy()
 
     # Whole differences between walkers jump from one peak to another.
     moves = [(emcee.moves.DEMove(), 0.85), (emcee.moves.DEMove(gamma0=1.0), 0.15)]

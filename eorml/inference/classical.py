@@ -21,8 +21,7 @@ class Classical(Quadratic):
 
     def __init__(self, scaling: Scaling, used: Tensor, parameters: int, width: int) -> None:
         entries = int(used.sum())
-        super().__init__(entries, parameters)
-        self.features = 2 * entries
+        super().__init__(2 * entries)
         self.emulator = nn.Sequential(
             perceptron(parameters, width, width, width), nn.Linear(width, entries)
         )
@@ -63,13 +62,16 @@ class Classical(Quadratic):
         return Terms(self.offset.expand(len(points), 1), mean, mean.new_ones(()))
 
     def loss(self, x: Tensor, condition: Tensor) -> Tensor:
-        """The Bregman divergence of cosh, which is least at the mean of x in its own units.
+        """A deviance that is least at the mean of x in its own units, and counts relative errors.
 
-        A squared error in the scaled entries would find nearer their median.
+        A squared error in the scaled entries would find nearer their median. One in x itself
+        would neglect the θ at which x is small.
         """
-        true, guess = self._squeezed(x), self._squeezed(self.emulator(condition.double()))
-        gap = guess.cosh() - true.cosh() - true.sinh() * (guess - true)
-        return (gap / (self.centre.cosh() * self.width**2)).sum(-1)
+        true = self._squeezed(x).sinh()
+        guess = self._squeezed(self.emulator(condition.double())).sinh()
+        angle = torch.atan2(guess - true, 1 + guess * true)
+        deviance = (guess.square().log1p() - true.square().log1p()) / 2 - true * angle
+        return (deviance / self.width**2).sum(-1)
 
     def _squeezed(self, x: Tensor) -> Tensor:
         return x * self.width + self.centre

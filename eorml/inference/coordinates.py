@@ -1,12 +1,17 @@
-"""The coordinates in which likelihoods are learned and sampled."""
+"""The coordinates in which likelihoods are learned, and what the samplers ask of one."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from eorml.plumbing import seeds
 from eorml.prior import Prior
+
+Table = Callable[[Tensor], Tensor]
+"""A function from the numbers of observations to their (observations, bank) log likelihoods."""
 
 
 class Coordinates:
@@ -53,3 +58,31 @@ class Coordinates:
 
     def _even(self, theta: Tensor) -> Tensor:
         return theta.log().where(self._logged, theta)
+
+
+class Target(ABC):
+    """The posteriors of one or more observations: the prior times a likelihood for each."""
+
+    coordinates: Coordinates
+    observations = 1
+    bank_size = 2048
+
+    @abstractmethod
+    def log_likelihood(self, which: Tensor, points: Tensor) -> Tensor:
+        """Of observation `which[i]` at `points[i]`, in double precision."""
+
+    def table(self, bank: Tensor) -> Table:
+        """The likelihood at points that all observations share, which some can score at once."""
+        return lambda rows: self.log_likelihood(
+            rows.repeat_interleave(len(bank)), bank.repeat(len(rows), 1)
+        ).view(len(rows), -1)
+
+    def log_posterior(
+        self, rows: Tensor, points: Tensor, log_prior: Tensor | None = None
+    ) -> Tensor:
+        """Not normalised, at (rows, points, parameters). The likelihood sees only the support."""
+        density = self.coordinates.log_prior(points) if log_prior is None else log_prior.clone()
+        which, where = density.isfinite().nonzero(as_tuple=True)
+        if len(which):
+            density[which, where] += self.log_likelihood(rows[which], points[which, where])
+        return density

@@ -1,14 +1,50 @@
 """Quantities that each simulation gives beside its summary, inferred along with θ."""
 
+from collections.abc import Mapping, Sequence
+from itertools import product
+
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from eorml.inference.likelihoods import GaussianMixture
 from eorml.inference.settings import Training
-from eorml.plumbing.arrays import slabs
+from eorml.observables import Observable
+from eorml.plumbing.arrays import as_tensor, slabs
+from eorml.plumbing.errors import InputError, unknown
 from eorml.training.encoder import embedding
 
 QUANTILES = 513
+MOST_QUANTITIES = 64
+
+Quantities = Mapping[str, ArrayLike | Observable] | Sequence[str]
+
+
+def columns_of(
+    derived: Quantities, rows: int, observables: Mapping[str, Observable]
+) -> dict[str, Tensor]:
+    """A column for each quantity. A history or a table gives one for each of its coordinates."""
+    if not isinstance(derived, Mapping):
+        if isinstance(derived, str) or not all(isinstance(name, str) for name in derived):
+            raise InputError("give derived quantities by name, as a dict of arrays")
+        if missing := [name for name in derived if name not in observables]:
+            raise unknown("observable of this campaign", missing[0], observables)
+        derived = {name: observables[name] for name in derived}
+    columns = {}
+    for name, given in derived.items():
+        values, axes = (given.values, given.axes) if isinstance(given, Observable) else (given, {})
+        values = as_tensor(values, name).double().cpu()
+        if values.shape != (rows, *map(len, axes.values())):
+            raise InputError(f"{name} has shape {tuple(values.shape)}; give one value for each row")
+        labels = [[f"{axis}_{at:g}" for at in grid] for axis, grid in axes.items()]
+        for label, column in zip(product(*labels), values.reshape(rows, -1).T, strict=True):
+            columns["_".join([name, *label])] = column
+    if len(columns) > MOST_QUANTITIES:
+        raise InputError(
+            f"derived holds {len(columns)} quantities, and the limit is {MOST_QUANTITIES}; pick "
+            "some from a history, as in {'x_HI_7': history.at(redshift=7)}"
+        )
+    return columns
 
 
 class Derived(nn.Module):
@@ -23,8 +59,6 @@ class Derived(nn.Module):
     def __init__(self, count: int, entries: int, parameters: int, settings: Training) -> None:
         super().__init__()
         width = settings.hidden_features
-        self.input_shape = torch.Size([count])
-        self.condition_shape = torch.Size([entries + parameters])
         self.split = [entries, parameters]
         self.embedding = nn.Sequential(
             embedding(entries, width, settings.map_shape), nn.Linear(width, 2 * count)
@@ -60,7 +94,7 @@ class Derived(nn.Module):
         """(observations, n, quantities), from scaled x and its (observations, n, parameters)."""
         embedded = torch.cat([self.embedding(some) for some in x.split(256)])
         rows, n = points.flatten(0, 1).to(x), points.shape[1]
-        values = torch.empty(len(rows), *self.input_shape, dtype=torch.float64)
+        values = torch.empty(len(rows), self.quantiles.shape[1], dtype=torch.float64)
         for part in slabs(len(rows), 32, x.device):
             which = torch.arange(part.start, part.stop) // n
             scores = self.mixture.sample(torch.cat([embedded[which], rows[part]], -1))

@@ -12,29 +12,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eorml.inference.coordinates import Coordinates
-from eorml.inference.likelihoods import Likelihood
-from eorml.inference.proposal import Proposal
+from eorml.inference.coordinates import Target
+from eorml.inference.peaks import find_peaks
+from eorml.inference.proposal import Mixture, Proposal
 from eorml.plumbing.errors import SamplingError
 
 OVERSAMPLING = 2  # Effective draws for each sample, which leaves few samples repeated.
 TRUSTED = 150  # Effective draws in a round of 1000, below which it gives no samples.
 PRIOR_SHARE = 0.02  # Of each round's draws, to bound the weights wherever the proposal is thin.
+PEAK_SHARE = 0.25  # Likewise, round the peaks that a search has found.
+BANK = 8192
 POINTS_AT_ONCE = 2**16
 FRUITLESS_ROUNDS = 40
 
 
-def sample(
-    likelihood: Likelihood, coordinates: Coordinates, prepared: Tensor, n: int
-) -> tuple[Tensor, Tensor]:
+def sample(target: Target, n: int) -> tuple[Tensor, Tensor]:
     """(observations, n, parameters) and the log evidences, following torch's global generator."""
-    bank = coordinates.draw(min(likelihood.bank_size, 8192 + 64 * len(prepared)))
-    table, sampler = (
-        likelihood.table(bank.to(prepared)),
-        _Sampler(likelihood, coordinates, prepared, n),
-    )
-    for rows in torch.arange(len(prepared)).split(64):
-        waiting = [_Round(rows, bank.expand(len(rows), -1, -1), table(prepared[rows]), 0)]
+    alone = target.observations == 1
+    size = BANK if alone else min(target.bank_size, BANK + 64 * target.observations)
+    bank = target.coordinates.draw(size)
+    table, sampler = target.table(bank), _Sampler(target, n)
+    for rows in torch.arange(target.observations).split(64):
+        waiting = [_Round(rows, bank.expand(len(rows), -1, -1), table(rows), 0)]
+        if alone:
+            sampler.peaks = find_peaks(target, bank, waiting[0].log_weights[0])
         while waiting:
             waiting.extend(sampler.after(waiting.pop()))
     return sampler.samples[:, torch.randperm(n)], sampler.log_evidence / sampler.effective
@@ -49,16 +50,14 @@ class _Round(NamedTuple):
     fruitless: int
     """How many rounds have passed since all of these observations gained samples."""
     blocks: tuple[int, int] = (0, 0)
-    """The proposal's components, and the points that each gave. Draws from the prior follow."""
+    """The proposal's components, and the points that each gave. The other draws follow."""
 
 
 class _Sampler:
-    def __init__(
-        self, likelihood: Likelihood, coordinates: Coordinates, prepared: Tensor, n: int
-    ) -> None:
-        self.likelihood, self.coordinates, self.prepared = likelihood, coordinates, prepared
-        count = len(prepared)
-        self.samples = torch.empty(count, n, len(coordinates.prior), dtype=torch.float64)
+    def __init__(self, target: Target, n: int) -> None:
+        self.target, self.coordinates, count = target, target.coordinates, target.observations
+        self.peaks: Mixture | None = None
+        self.samples = torch.empty(count, n, len(self.coordinates.prior), dtype=torch.float64)
         self.missing = torch.full((count,), n)
         self.efficiency = torch.zeros(count, dtype=torch.float64)
         self.log_evidence, self.effective = torch.zeros(2, count, dtype=torch.float64)
@@ -67,8 +66,9 @@ class _Sampler:
         """Refit, draw and keep samples; yields the observations that need more."""
         if last.fruitless == FRUITLESS_ROUNDS or not last.log_weights.amax(1).isfinite().all():
             raise SamplingError(
-                "a posterior could not be sampled: it is too narrow for single precision, as when "
-                "the data are unlike the simulations. Check posterior.familiarity(x)"
+                "a posterior could not be sampled: its likelihood is zero nearly everywhere, or is "
+                "noisy, or too narrow for its precision. A learned one is like that for data "
+                "unlike the simulations; check posterior.familiarity(x)"
             )
         live = fewest = 16 * max(5, last.points.shape[-1])
         draws = int(12 * live * 1.3 ** max(0, last.fruitless - 4))
@@ -96,7 +96,8 @@ class _Sampler:
         clipped = log_weights.minimum(largest.nan_to_num(neginf=math.inf).amin(1, keepdim=True))
         climbing = self.efficiency[last.rows[part]] * points.shape[1] < live / 8
         if (count := math.prod(last.blocks)) and climbing.any():
-            # On a slope, selection alone would shrink each component to a halt. Lead it uphill.
+            # On a slope, selection alone would shrink each component to a halt. So its points
+            # are moved towards the side where their weights are higher.
             blocks = points[:, :count].unflatten(1, last.blocks)
             shares = clipped[:, :count].unflatten(1, last.blocks).softmax(-1).nan_to_num(0)
             uphill = shares[:, :, None] @ (blocks - blocks.mean(2, keepdim=True))
@@ -104,7 +105,7 @@ class _Sampler:
             low, high = self.coordinates.bounds
             moves = climbing[:, None, None, None] & (ahead > low) & (ahead < high)
             blocks.copy_(ahead.where(moves, blocks))
-        return _resampled(points, clipped, torch.tensor([5 * live]))
+        return resampled(points, clipped, torch.tensor([5 * live]))
 
     def _keep(self, rows: Tensor, points: Tensor, log_weights: Tensor) -> Tensor:
         effective = log_weights.softmax(1).square().sum(1).reciprocal().nan_to_num(0)
@@ -113,7 +114,7 @@ class _Sampler:
             return trusted
         rows, effective, log_weights = rows[trusted], effective[trusted], log_weights[trusted]
         counts = (effective / OVERSAMPLING).long().minimum(self.missing[rows])
-        picks = _resampled(points[trusted], log_weights, counts)
+        picks = resampled(points[trusted], log_weights, counts)
         self.missing[rows] -= counts
         which, place = (torch.arange(picks.shape[1]) < counts[:, None]).nonzero(as_tuple=True)
         self.samples[rows[which], self.missing[rows[which]] + place] = picks[which, place]
@@ -124,22 +125,22 @@ class _Sampler:
         return trusted
 
     def _weighed(self, rows: Tensor, proposal: Proposal, each: int) -> tuple[Tensor, Tensor]:
+        """Draws from the proposal, the prior and any peaks, weighted as from their mixture."""
         fitted = proposal.draw(each)
         wide = self.coordinates.draw(len(rows), math.ceil(PRIOR_SHARE * fitted.shape[1]))
-        points = torch.cat([fitted, wide], 1)
-        share, log_prior = wide.shape[1] / points.shape[1], self.coordinates.log_prior(points)
-        density = (proposal.log_prob(points) + math.log(1 - share)).logaddexp(
-            log_prior.float() + math.log(share)
-        )
-        which, where = log_prior.isfinite().nonzero(as_tuple=True)
-        log_weights = (log_prior - density).where(log_prior.isfinite(), -math.inf)
-        log_weights[which, where] += self.likelihood.paired(
-            self.prepared, rows[which], points[which, where]
-        )
-        return points, log_weights
+        parts = [(fitted, proposal.log_prob), (wide, self.coordinates.log_prior)]
+        if self.peaks is not None:
+            each = math.ceil(PEAK_SHARE * fitted.shape[1] / self.peaks.means.shape[1])
+            parts.append((self.peaks.draw(each), self.peaks.log_prob))
+        points = torch.cat([drawn for drawn, _ in parts], 1)
+        densities = [log_prob(points) for _, log_prob in parts]
+        shares = torch.tensor([drawn.shape[1] / points.shape[1] for drawn, _ in parts])
+        mixed = (torch.stack(densities).float() + shares.log()[:, None, None]).logsumexp(0)
+        log_posterior = self.target.log_posterior(rows, points, log_prior=densities[1])
+        return points, (log_posterior - mixed).where(log_posterior.isfinite(), -math.inf)
 
 
-def _resampled(points: Tensor, log_weights: Tensor, counts: Tensor) -> Tensor:
+def resampled(points: Tensor, log_weights: Tensor, counts: Tensor) -> Tensor:
     """Systematic resampling, which repeats a point only if its weight is above 1 / count.
 
     Each row holds its own count of points, and then padding.

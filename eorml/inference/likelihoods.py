@@ -16,18 +16,11 @@ BANK_NUMBERS = 2**25
 
 
 class Likelihood(nn.Module):
-    """What sbi's loop and our samplers ask of an estimator."""
+    """What training and sampling ask of an estimator."""
 
     rows_at_once = 4096
-
-    def __init__(self, entries: int, parameters: int) -> None:
-        super().__init__()
-        self.input_shape, self.condition_shape = torch.Size([entries]), torch.Size([parameters])
-
-    @property
-    def bank_size(self) -> int:
-        """How many prior draws it is worth scoring against every observation."""
-        return 2048
+    bank_size = 2048
+    """How many prior draws it is worth scoring against each of many observations."""
 
     def prepare(self, x: Tensor) -> Tensor:
         """The work on each observation that does not depend on θ."""
@@ -47,19 +40,10 @@ class Likelihood(nn.Module):
             result[part] = self(prepared[which[part]], points[part].to(prepared))
         return result.nan_to_num_(-math.inf, -math.inf, -math.inf)
 
-    def table(self, bank: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function from prepared observations to (observations, bank) log likelihoods."""
-
-        def score(prepared: Tensor) -> Tensor:
-            which = torch.arange(len(prepared)).repeat_interleave(len(bank))
-            return self.paired(prepared, which, bank.repeat(len(prepared), 1)).view(-1, len(bank))
-
-        return score
-
 
 class FlowLikelihood(Likelihood):
     def __init__(self, flow: Any) -> None:
-        super().__init__(*flow.input_shape, *flow.condition_shape)
+        super().__init__()
         self.flow = flow
 
     def forward(self, prepared: Tensor, points: Tensor) -> Tensor:
@@ -78,15 +62,13 @@ class Terms(NamedTuple):
 class Quadratic(Likelihood):
     """A likelihood whose terms depend on θ alone, so that a bank is scored by matrix products."""
 
-    features: int
-    """Of each θ in the bank, over all components."""
+    def __init__(self, features: int) -> None:
+        """`features` is the number of coefficients that each θ of a bank needs."""
+        super().__init__()
+        self.bank_size = min(2**15, max(512, BANK_NUMBERS // features))
 
     def terms(self, points: Tensor) -> Terms:
         raise NotImplementedError
-
-    @property
-    def bank_size(self) -> int:
-        return min(2**15, max(512, BANK_NUMBERS // self.features))
 
     def forward(self, prepared: Tensor, points: Tensor) -> Tensor:
         offset, mean, gain, mixing = self.terms(points)
@@ -96,6 +78,7 @@ class Quadratic(Likelihood):
         return (offset - residual.square().sum(-1) / 2).logsumexp(-1)
 
     def table(self, bank: Tensor) -> Callable[[Tensor], Tensor]:
+        """A function from prepared observations to (observations, bank) log likelihoods."""
         pieces = [self._coefficients(points) for points in bank.split(1024)]
         coefficients = torch.cat(pieces).permute(1, 2, 0).contiguous()
         full = self.terms(bank[:1]).mixing is not None
@@ -127,17 +110,20 @@ class Quadratic(Likelihood):
 class GaussianMixture(Quadratic):
     """Gaussians whose weights, means and covariances all depend on θ."""
 
+    above: Tensor
+    identity: Tensor
+
     def __init__(
         self, entries: int, parameters: int, width: int, components: int, full: bool
     ) -> None:
-        super().__init__(entries, parameters)
+        features = components * (entries * (entries + 3) // 2 if full else 2 * entries)
+        super().__init__(features)
         self.shape = (components, entries)
-        self.features = components * (entries * (entries + 3) // 2 if full else 2 * entries)
         self.body = perceptron(parameters, width, width, width)
         self.head = nn.Linear(width, components * (1 + 2 * entries))
         self.correlations = nn.Linear(width, components * entries**2) if full else None
         if self.correlations:
-            self.rows_at_once = min(4096, 2**19 // self.features + 1)
+            self.rows_at_once = min(4096, 2**19 // features + 1)
             nn.init.zeros_(self.correlations.weight)
             nn.init.zeros_(self.correlations.bias)
             identity = torch.eye(entries).repeat(components, 1, 1)
@@ -145,9 +131,6 @@ class GaussianMixture(Quadratic):
             above = 0.2 * torch.ones_like(identity).triu(1)
             self.register_buffer("identity", identity.flatten(), persistent=False)
             self.register_buffer("above", above.flatten(), persistent=False)
-
-    above: Tensor
-    identity: Tensor
 
     def terms(self, points: Tensor) -> Terms:
         hidden, (components, entries) = self.body(points), self.shape
@@ -182,10 +165,9 @@ class Ratio(Quadratic):
     Durkan et al. (2020).
     """
 
-    def __init__(self, entries: int, parameters: int, width: int, embedding: nn.Module) -> None:
-        super().__init__(entries, parameters)
+    def __init__(self, parameters: int, width: int, embedding: nn.Module) -> None:
         size = max(width // 2, 2 * parameters)
-        self.features = 2 * size
+        super().__init__(2 * size)
         self.of_x = nn.Sequential(embedding, nn.Linear(width, size))
         self.of_theta = nn.Sequential(
             perceptron(parameters, width, width, width), nn.Linear(width, size + 1)

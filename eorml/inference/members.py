@@ -1,40 +1,51 @@
-"""One trained network as a posterior. `Posterior` holds one of these, or an ensemble."""
+"""One trained network as the posterior of some observations. An ensemble has several."""
 
-from dataclasses import dataclass
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from eorml.inference import chains, importance
-from eorml.inference.coordinates import Coordinates
-from eorml.inference.likelihoods import Likelihood
+from eorml.inference import sampling
+from eorml.inference.coordinates import Coordinates, Table, Target
+from eorml.inference.importance import resampled
+from eorml.inference.likelihoods import Likelihood, Quadratic
+from eorml.inference.success import Success
 from eorml.plumbing.arrays import slabs
-from eorml.prior import Prior
+from eorml.plumbing.errors import SamplingError
+
+SELDOM = 0.05  # A direct density is cut off where simulations succeed less often than this.
 
 
-@dataclass(frozen=True)
 class Direct:
-    """A density over θ's unbounded coordinates, so that no sample needs rejecting."""
+    """A density over θ's unbounded coordinates, so that no sample lies outside the prior.
 
-    network: Any
-    prior: Prior
+    It learns from the successes where simulations fail, but is too smooth to stop at a sharp
+    edge. What it leaks past one is cut off.
+    """
 
-    def prepare(self, scaled: Tensor) -> Tensor:
-        return scaled
+    def __init__(
+        self, network: Any, x: Tensor, coordinates: Coordinates, success: Success | None
+    ) -> None:
+        self.network, self.x, self.coordinates, self.success = network, x, coordinates, success
 
-    def sample(self, x: Tensor, n: int, sampler: str) -> tuple[Tensor, Tensor]:
+    def sample(self, n: int, sampler: sampling.Sampler) -> tuple[Tensor, Tensor]:
         """(observations, n, parameters), and ln of the integral of each one's `log_density`."""
-        samples = torch.empty(len(x), n, len(self.prior), dtype=torch.float64)
-        for part in slabs(len(x), 32 * n, x.device):
-            for some in slabs(n, 32, x.device):
-                shape = torch.Size([some.stop - some.start])
-                samples[part, some] = self.network.sample(shape, x[part]).movedim(0, 1)
-        return self.prior.from_unbounded(samples), torch.zeros(len(x))
+        if self.success is None:
+            return self._draw(n), torch.zeros(len(self.x))
+        theta = self._draw(2 * n + max(100, 4096 // len(self.x)))
+        log_kept = self._log_kept(theta)
+        log_share = log_kept.logsumexp(1) - math.log(theta.shape[1])
+        if not log_share.min() > math.log(0.01):
+            raise SamplingError(
+                "a posterior lies where the simulations failed, as for data unlike the "
+                "simulations; check posterior.familiarity(x)"
+            )
+        return resampled(theta, log_kept, torch.tensor([n]))[:, torch.randperm(n)], log_share
 
-    def log_density(self, x: Tensor, which: Tensor, theta: Tensor) -> Tensor:
-        """At each row of θ, given observation `which` of x."""
-        unbounded = self.prior.to_unbounded(theta)
+    def log_density(self, which: Tensor, theta: Tensor) -> Tensor:
+        """At each row of θ, given observation `which`."""
+        x, unbounded = self.x, self.coordinates.prior.to_unbounded(theta)
         inputs, density = unbounded.to(x), torch.empty(len(theta))
         for part in slabs(len(theta), max(32, x.shape[1] // 8), x.device):
             owners = which[part]
@@ -42,31 +53,48 @@ class Direct:
                 density[part] = self.network.log_prob(inputs[part, None], x[owners[:1]])[:, 0]
             else:
                 density[part] = self.network.log_prob(inputs[None, part], x[owners])[0]
-        return density - self.prior.log_jacobian(unbounded)
+        return density - self.coordinates.prior.log_jacobian(unbounded) + self._log_kept(theta)
+
+    def _draw(self, n: int) -> Tensor:
+        x, prior = self.x, self.coordinates.prior
+        samples = torch.empty(len(x), n, len(prior), dtype=torch.float64)
+        for part in slabs(len(x), 32 * n, x.device):
+            for some in slabs(n, 32, x.device):
+                shape = torch.Size([some.stop - some.start])
+                samples[part, some] = self.network.sample(shape, x[part]).movedim(0, 1)
+        return prior.from_unbounded(samples)
+
+    def _log_kept(self, theta: Tensor) -> Tensor:
+        if self.success is None:
+            return torch.zeros(())
+        return (self.success(self.coordinates.of(theta)) - math.log(SELDOM)).clamp(max=0)
 
 
-@dataclass(frozen=True)
-class Sampled:
-    """The prior times a likelihood, or a likelihood ratio, of the `used` entries."""
+class Sampled(Target):
+    """The prior, times the chance of success, times a likelihood or a likelihood ratio."""
 
-    network: Likelihood
-    coordinates: Coordinates
-    used: Tensor
+    def __init__(
+        self, network: Likelihood, x: Tensor, coordinates: Coordinates, success: Success | None
+    ) -> None:
+        self.network, self.coordinates, self.success = network, coordinates, success
+        self.prepared = torch.cat([network.prepare(some) for some in x.split(256)])
+        self.observations, self.bank_size = len(x), network.bank_size
 
-    def prepare(self, scaled: Tensor) -> Tensor:
-        return torch.cat([self.network.prepare(some[:, self.used]) for some in scaled.split(256)])
+    def sample(self, n: int, sampler: sampling.Sampler) -> tuple[Tensor, Tensor]:
+        return sampling.sample(self, n, sampler)
 
-    def sample(self, x: Tensor, n: int, sampler: str) -> tuple[Tensor, Tensor]:
-        model = (self.network, self.coordinates)
-        walkers = max(chains.WALKERS, 4 * len(self.coordinates.prior))
-        points, log_evidence = importance.sample(*model, x, walkers if sampler == "emcee" else n)
-        if sampler == "emcee":
-            pairs = zip(x, points, strict=True)
-            points = torch.stack([chains.sample(*model, one, start, n) for one, start in pairs])
-        return self.coordinates.theta(points), log_evidence
+    def log_density(self, which: Tensor, theta: Tensor) -> Tensor:
+        log_likelihood = self.log_likelihood(which, self.coordinates.of(theta))
+        return log_likelihood + self.coordinates.prior.log_prob(theta)
 
-    def log_density(self, x: Tensor, which: Tensor, theta: Tensor) -> Tensor:
-        return self.log_likelihood(x, which, theta) + self.coordinates.prior.log_prob(theta)
+    def log_likelihood(self, which: Tensor, points: Tensor) -> Tensor:
+        return self.network.paired(self.prepared, which, points) + self._log_success(points)
 
-    def log_likelihood(self, x: Tensor, which: Tensor, theta: Tensor) -> Tensor:
-        return self.network.paired(x, which, self.coordinates.of(theta))
+    def table(self, bank: Tensor) -> Table:
+        if not isinstance(self.network, Quadratic):
+            return super().table(bank)
+        score, log_success = self.network.table(bank.to(self.prepared)), self._log_success(bank)
+        return lambda rows: score(self.prepared[rows]).add_(log_success)
+
+    def _log_success(self, points: Tensor) -> Tensor:
+        return torch.zeros(()) if self.success is None else self.success(points)

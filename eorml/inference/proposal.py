@@ -28,7 +28,7 @@ class Proposal:
 
     @classmethod
     def fit(cls, points: Tensor, components: int, low: Tensor, high: Tensor) -> Proposal:
-        precision = torch.cholesky_inverse(_factor(_covariance(points)))
+        precision = torch.cholesky_inverse(cholesky(_covariance(points)))
         sliver = precision.diagonal(0, -2, -1).rsqrt()[:, None]
         return cls(
             Mixture.fit(_stretched(points, low, high, sliver)[0], components), low, high, sliver
@@ -70,7 +70,7 @@ class Mixture:
         points = points - origin
         monomials, overall = _monomials(points), _covariance(points)
         means = points[:, torch.randperm(points.shape[1])[:components]]
-        fitted = cls(origin, means, _factor(overall[:, None] / 8).expand(-1, components, -1, -1))
+        fitted = cls(origin, means, cholesky(overall[:, None] / 8).expand(-1, components, -1, -1))
         for _ in range(ITERATIONS):
             shares = (fitted._log_scales() - fitted._distances(monomials) / 2).softmax(1)
             squares, sums, counts = (shares @ monomials).split([size**2, size, 1], -1)
@@ -80,7 +80,7 @@ class Mixture:
             pooled = scatter.sum(1, keepdim=True) / points.shape[1] + 1e-9 * overall[:, None]
             borrowed = 2 * size + 4
             scales = (scatter + borrowed * pooled) / (counts[..., None] + borrowed)
-            fitted = cls(origin, means, _factor(scales))
+            fitted = cls(origin, means, cholesky(scales))
         return fitted
 
     def draw(self, each: int) -> Tensor:
@@ -121,5 +121,5 @@ def _monomials(points: Tensor) -> Tensor:
     return torch.cat([products, points, torch.ones_like(points[..., :1])], -1)
 
 
-def _factor(scales: Tensor) -> Tensor:
+def cholesky(scales: Tensor) -> Tensor:
     return torch.linalg.cholesky(scales + 1e-10 * scales.diagonal(0, -2, -1).diag_embed())

@@ -1,14 +1,18 @@
 """How a posterior is fitted."""
 
-from typing import Annotated, Literal, Self
+import math
+from typing import Annotated, Literal, Self, TypedDict
 
 from pydantic import Field, model_validator
 
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Count, Device, Positive, Record
 
+Method = Literal["npe", "nre", "classical", "gaussian", "gaussian-mixture", "flow-likelihood"]
 FEWEST_SIMULATIONS = 10
 MOST_ENTRIES = 300
+MOST_WEIGHTS = 2 * 10**8
+MOST_CONTRASTS = 16_384
 LIKELIHOODS = ("classical", "gaussian", "gaussian-mixture", "flow-likelihood")
 USED_BY = {
     "estimator": ("npe",),
@@ -19,16 +23,33 @@ USED_BY = {
 }
 
 
+class TrainingKeywords(TypedDict, total=False):
+    """The fields of `Training`, for editors and type checkers."""
+
+    method: Method
+    ensemble: int
+    estimator: Literal["mixture", "flow"]
+    components: int | None
+    covariance: Literal["full", "diagonal"]
+    mean: Literal["learned", "realisation"]
+    map_shape: tuple[int, ...] | None
+    hidden_features: int
+    batch_size: int
+    learning_rate: float
+    patience: int
+    max_epochs: int
+    validation_fraction: float
+    device: str
+
+
 class Training(Record):
-    method: Literal[
-        "npe", "nre", "classical", "gaussian", "gaussian-mixture", "flow-likelihood"
-    ] = "npe"
+    method: Method = "npe"
     """One of "npe", "nre", "classical", "gaussian", "gaussian-mixture" and "flow-likelihood"."""
     ensemble: Annotated[int, Field(ge=1, le=100)] = 1
     """Networks to train. Their posteriors are averaged, which tempers over-confidence."""
     estimator: Literal["mixture", "flow"] = "flow"
     """For "npe": a neural spline "flow", or a "mixture" of Gaussians."""
-    components: Count | None = None
+    components: Annotated[int, Field(ge=1, le=100)] | None = None
     """Of a mixture: by default 3 for a likelihood, and 8 for "npe"."""
     covariance: Literal["full", "diagonal"] = "full"
     """Of the Gaussian likelihoods: "full" or "diagonal"."""
@@ -36,7 +57,7 @@ class Training(Record):
     """Of the classical likelihood: "learned" over all skies, or that of one "realisation"."""
     map_shape: Annotated[tuple[Count, ...], Field(min_length=3, max_length=4)] | None = None
     """The first entries are maps of this shape, for a convolutional network. Recipes set it."""
-    hidden_features: Count = 64
+    hidden_features: Annotated[int, Field(ge=1, le=2048)] = 64
     """The width of the networks."""
     batch_size: Count = 256
     """Simulations in each step."""
@@ -49,7 +70,7 @@ class Training(Record):
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of seeds that is held out to decide when to stop."""
     device: Device = "auto"
-    """Where to train: "auto", "cpu" or "cuda"."""
+    """Where to train: "cpu", "cuda", or "auto" for a GPU if the network is large enough to gain."""
 
     @model_validator(mode="after")
     def _all_used(self) -> Self:
@@ -62,13 +83,31 @@ class Training(Record):
                 )
         if self.components and self.method == "npe" and self.estimator == "flow":
             raise InputError("a flow has no components; set estimator = 'mixture'")
+        if self.method == "nre" and self.batch_size > MOST_CONTRASTS:
+            raise InputError(
+                f"'nre' contrasts all pairs of a batch, so batch_size is at most {MOST_CONTRASTS}"
+            )
+        self.require_entries(1)
         return self
 
+    @property
+    def gaussians(self) -> int:
+        """How many components a Gaussian likelihood has; none for the other methods."""
+        return {"gaussian": 1, "gaussian-mixture": self.components or 3}.get(self.method, 0)
+
     def require_entries(self, entries: int) -> None:
+        """Refuse a summary that is too long for the method, or networks too large for memory."""
         if self.method in LIKELIHOODS and entries > MOST_ENTRIES:
             raise InputError(
                 f"a likelihood takes up to {MOST_ENTRIES} entries, not {entries}; compress the "
                 "summary, or use method 'npe' or 'nre'"
+            )
+        width, inputs = self.hidden_features, entries - math.prod(self.map_shape or [0])
+        correlations = self.gaussians * entries**2 if self.covariance == "full" else 0
+        if (weights := self.ensemble * width * (10 * width + inputs + correlations)) > MOST_WEIGHTS:
+            raise InputError(
+                f"these networks would have about {weights:.1e} weights, and the limit is "
+                f"{MOST_WEIGHTS:.0e}; lower hidden_features, ensemble or components"
             )
 
     def require_fiducial(self, skies: int, entries: int) -> int:

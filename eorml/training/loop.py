@@ -1,4 +1,4 @@
-"""The training loop for all of our own networks.
+"""The training loop for every network: U-Nets, compressors and posteriors.
 
 A batch and its random numbers depend only on the step's number, so a run that resumes from a
 checkpoint ends with exactly the weights of one that never stopped.
@@ -7,7 +7,7 @@ checkpoint ends with exactly the weights of one that never stopped.
 import math
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from eorml.plumbing import files, seeds
 from eorml.plumbing.arrays import choose_device
@@ -60,6 +61,12 @@ class Network(nn.Module):
     learning_rate: float
     replayable: bool = False
     """Whether a step can be a CUDA graph: see `Replayed`. Learning rates must then be tensors."""
+    largest_gradient: float = 1.0
+    """A gradient with a larger norm is scaled down to this."""
+    averaged: bool = False
+    """Whether to validate and keep the weights' running mean over the last quarter of the steps."""
+    random: bool = True
+    """Whether its loss draws random numbers. Seeding them would slow a tiny network's step."""
 
     def loss(self, batch: Any) -> Tensor:
         raise NotImplementedError
@@ -121,11 +128,8 @@ def train(
         )
     device = choose_device(schedule.device)
     highest = schedule.learning_rate or network.learning_rate
-    state = _State(network.to(device), network.optimizers(highest), History())
-    settings = describe(
-        {"schedule": schedule.model_dump(exclude={"device"}), "data": data, "seed": seed}
-    )
-    settings["network"] = {name: list(p.shape) for name, p in network.named_parameters()}
+    state = _State(network.to(device).train(), network.optimizers(highest))
+    settings = _settings(network, data, schedule, seed) if checkpoint else None
     if checkpoint and Path(checkpoint).exists():
         state.load(checkpoint, settings)
     history = state.history
@@ -142,8 +146,10 @@ def train(
             share = history.share_of(schedule)
             steps = round(history.step / share) if history.step else schedule.steps
             state.set_rate(highest * network.rate(history.step, steps))
-            with seeds.seeded(seeds.derive(seed, history.step, "training step")):
+            step_seed = seeds.derive(seed, history.step, "training step")
+            with seeds.seeded(step_seed) if network.random else nullcontext():
                 loss = step(data.batch(history.step).to(device))
+            state.update_average()
             if history.step % check_every == 0:
                 history.require_finite(loss.item())
             history.step += 1
@@ -160,12 +166,20 @@ def train(
     return history
 
 
-@dataclass
+def _settings(network: Network, data: Data, schedule: Schedule, seed: int) -> dict[str, Any]:
+    """What a checkpoint must share with the run that resumes from it."""
+    run = {"schedule": schedule.model_dump(exclude={"device"}), "data": data, "seed": seed}
+    shapes = {name: list(weight.shape) for name, weight in network.named_parameters()}
+    return describe(run) | {"network": shapes}
+
+
 class _State:
-    network: Network
-    optimizers: list[Optimizer]
-    history: History
-    best: dict[str, Tensor] = field(default_factory=dict)
+    def __init__(self, network: Network, optimizers: list[Optimizer]) -> None:
+        self.network, self.optimizers, self.history = network, optimizers, History()
+        self.weights: list[Tensor] = list(network.parameters())
+        averaged = self.weights if network.averaged else []
+        self.average = [weight.detach().clone() for weight in averaged]
+        self.best: dict[str, Tensor] = {}
 
     def set_rate(self, rate: float) -> None:
         for group in (group for one in self.optimizers for group in one.param_groups):
@@ -175,23 +189,40 @@ class _State:
                 group["lr"] = rate
 
     def step(self, batch: Any) -> Tensor:
-        self.network.train().zero_grad()
+        for weight in self.weights:
+            weight.grad = None
         loss = self.network.loss(batch)
         loss.backward()
-        nn.utils.clip_grad_norm_(self.network.parameters(), 1.0, foreach=True)
+        nn.utils.clip_grad_norm_(self.weights, self.network.largest_gradient, foreach=True)
         for optimizer in self.optimizers:
             optimizer.step()
         return loss.detach()
 
+    def update_average(self) -> None:
+        if self.network.averaged:
+            decay = self.history.step / (self.history.step + 4)
+            get_ema_multi_avg_fn(decay)(self.average, self.weights, None)
+
     @torch.no_grad()
     def validate(self, batches: Iterator[Any]) -> None:
-        losses = [self.network.eval().loss(batch).item() for batch in batches]
+        self.network.eval()
+        self._swap_average()
+        losses = [self.network.loss(batch).item() for batch in batches]
         self.history.validation.append((self.history.step, sum(losses) / len(losses)))
         if not self.history.since_best:
             self.best = {name: value.clone() for name, value in self.network.state_dict().items()}
+        self._swap_average()
+        self.network.train()
+
+    def _swap_average(self) -> None:
+        for mean, weight in zip(self.average, self.weights, strict=False):
+            before = weight.clone()
+            weight.copy_(mean)
+            mean.copy_(before)
 
     def save(self, path: str | Path, settings: Any) -> None:
         groups = {"weights": self.network.state_dict(), "best": self.best}
+        groups["average"] = {str(index): mean for index, mean in enumerate(self.average)}
         for number, optimizer in enumerate(self.optimizers):
             for index, moments in optimizer.state_dict()["state"].items():
                 groups[f"optimizer{number}:{index}"] = moments
@@ -207,6 +238,8 @@ class _State:
                 "Restore those settings to resume, or choose another path"
             )
         self.network.load_state_dict(groups["weights"])
+        for index, mean in enumerate(self.average):
+            mean.copy_(groups["average"][str(index)])
         self.best = groups["best"]
         for number, optimizer in enumerate(self.optimizers):
             prefix = f"optimizer{number}:"
@@ -214,5 +247,6 @@ class _State:
                 int(k.removeprefix(prefix)): v for k, v in groups.items() if k.startswith(prefix)
             }
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        vars(self.history).update(description["history"])
-        self.history.validation = [(step, loss) for step, loss in self.history.validation]
+        stored = description["history"]
+        validation = [(step, loss) for step, loss in stored["validation"]]
+        self.history = History(stored["step"], stored["seconds"], validation)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from eorml.plumbing.errors import InputError
 
+RARE = 0.01
+
 
 @dataclass(frozen=True)
 class Scaling:
@@ -24,27 +26,36 @@ class Scaling:
     def fit(cls, x: Tensor, map_shape: tuple[int, ...] | None = None) -> Scaling:
         """From (simulations, entries) training summaries, the first of which may be maps.
 
-        All voxels of the maps share one linear scale, as convolutions need.
+        All voxels of the maps share one linear scale, as convolutions need. A few wild values
+        have no effect on the result.
         """
         if map_shape:
-            voxels = math.prod(map_shape)
-            if voxels > x.shape[1]:
-                raise InputError(f"map_shape {map_shape} needs more than the {x.shape[1]} entries")
-            shared, rest = cls.linear(x[:, :voxels].reshape(-1, 1)), cls.fit(x[:, voxels:])
-            pairs = zip(vars(shared).values(), vars(rest).values(), strict=True)
-            return cls(*(torch.cat([one.expand(voxels), others]) for one, others in pairs))
-        if not x.shape[1]:
-            return cls(*torch.zeros(3, 0, dtype=torch.float64))
+            return cls._with_maps(x, math.prod(map_shape))
         x = x.double().cpu()
         sizes = x.abs().where(x != 0, torch.nan).numpy()
         sizes[0, np.isnan(sizes).all(0)] = 1
         low, middle = torch.from_numpy(np.nanquantile(sizes, [0.1, 0.5], axis=0))
         # Squeezing both sides of zero would split one peak in two, so signed entries stay linear.
-        softness = torch.where((x > 0).any(0) & (x < 0).any(0), 3 * middle, low)
-        squeezed = (x / softness).asinh()
-        varies = (x != x[0]).any(0)
+        signed = ((x > 0).double().mean(0) > RARE) & ((x < 0).double().mean(0) > RARE)
+        softness = torch.where(signed, 3 * middle, low)
+        squeezed = _squeezed(x, softness)
+        squeezed = squeezed.where(_ordinary(squeezed), torch.nan)
+        centre, count = squeezed.nanmean(0), squeezed.isfinite().sum(0)
+        width = ((squeezed - centre).square().nansum(0) / (count - 1)).sqrt()
         # A constant entry taught the network nothing, so it must not act on it later.
-        return cls(softness, squeezed.mean(0), squeezed.std(0).where(varies, torch.inf))
+        return cls(softness, centre, width.where((x != x[0]).any(0), torch.inf))
+
+    @classmethod
+    def _with_maps(cls, x: Tensor, voxels: int) -> Scaling:
+        if voxels > x.shape[1]:
+            raise InputError(f"maps of {voxels} voxels need more than the {x.shape[1]} entries")
+        maps = x[:, :voxels]
+        peaks = torch.maximum(maps.amax(1), -maps.amin(1)).double().cpu()
+        parts = [cls.linear(maps[_ordinary(peaks)].reshape(-1, 1))]
+        if voxels < x.shape[1]:
+            parts.append(cls.fit(x[:, voxels:]))
+        table = torch.cat([torch.stack([p.softness, p.centre, p.width]) for p in parts], 1)
+        return cls(*torch.cat([table[:, :1].expand(-1, voxels), table[:, 1:]], 1))
 
     @classmethod
     def linear(cls, x: Tensor) -> Scaling:
@@ -58,12 +69,22 @@ class Scaling:
         return self.width.isfinite()
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (self.offset(x) / self.width).float()
+        return (self.offset(x) / self.width.to(x.device)).float()
 
     def offset(self, x: Tensor) -> Tensor:
         """Before standardising, so that it shows changes in constant entries too."""
-        return (x.double().cpu() / self.softness).clamp(-1e150, 1e150).asinh() - self.centre
+        return _squeezed(x.double(), self.softness.to(x.device)) - self.centre.to(x.device)
 
     def log_jacobian(self, x: Tensor, used: Tensor) -> Tensor:
         """ln |d scaled / dx| for each row, over the entries that are used."""
         return -(x.double().cpu().hypot(self.softness) * self.width)[..., used].log().sum(-1)
+
+
+def _squeezed(x: Tensor, softness: Tensor) -> Tensor:
+    return (x / softness).clamp(-1e150, 1e150).asinh()
+
+
+def _ordinary(values: Tensor) -> Tensor:
+    """Whether each value is near the central 90% of its column: within 5σ, if that is Gaussian."""
+    low, high = torch.as_tensor(np.quantile(values.numpy(), [0.05, 0.95], axis=0))
+    return ((values - (low + high) / 2).abs() <= 1.5 * (high - low)) | (low == high)

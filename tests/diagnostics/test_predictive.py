@@ -30,7 +30,9 @@ def test_a_wrong_shape_fails_though_each_entry_is_ordinary(rng):
 
 def test_replicates_are_the_simulations_that_the_posterior_favours():
     prior, exact = eo.Prior(a={"normal": (0, 1)}), torch.distributions.Normal(0.5, 0.1)
-    posterior = SimpleNamespace(prior=prior, log_prob=lambda theta, x: exact.log_prob(theta[:, 0]))
+    posterior = SimpleNamespace(
+        log_prior=prior.log_prob, log_prob=lambda theta, x: exact.log_prob(theta[:, 0])
+    )
     theta = prior.sample(20_000, seed=0)
     picked = eo.replicates(posterior, None, theta, theta)
     assert len(picked) > 1000

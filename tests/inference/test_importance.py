@@ -8,21 +8,22 @@ from scipy import stats
 
 import eorml as eo
 from eorml.inference import importance
-from eorml.inference.coordinates import Coordinates
-from eorml.inference.likelihoods import GaussianMixture, Likelihood
+from eorml.inference.coordinates import Coordinates, Target
+from eorml.inference.likelihoods import GaussianMixture
 from eorml.plumbing import seeds
 
 PRIOR = eo.Prior(**dict.fromkeys("abcde", (-2, 2)))
 COORDINATES = Coordinates(PRIOR)
 
 
-class Given(Likelihood):
-    def __init__(self, formula):
-        super().__init__(5, 5)
-        self.formula = formula
+class Given(Target):
+    coordinates = COORDINATES
 
-    def forward(self, x, points):
-        return self.formula(COORDINATES.theta(points.double()) - x)
+    def __init__(self, formula, x):
+        self.formula, self.x, self.observations = formula, x, len(x)
+
+    def log_likelihood(self, which, points):
+        return self.formula(COORDINATES.theta(points) - self.x[which]).double()
 
 
 def narrow(offset):
@@ -39,7 +40,7 @@ def two_peaks(offset):
 
 def sample(formula, x, n):
     with seeds.seeded(0):
-        points, evidence = importance.sample(Given(formula), COORDINATES, x, n)
+        points, evidence = importance.sample(Given(formula, x), n)
     return COORDINATES.theta(points), evidence
 
 
@@ -93,6 +94,5 @@ def test_the_bank_is_scored_as_each_pair_would_be(full):
         network, x, bank = GaussianMixture(4, 2, 8, 3, full), torch.randn(5, 4), torch.randn(7, 2)
         for weights in network.parameters():
             weights.normal_(std=0.3)
-        torch.testing.assert_close(
-            network.table(bank)(x), Likelihood.table(network, bank)(x).float()
-        )
+        pairs = network(x.repeat_interleave(7, 0), bank.repeat(5, 1)).view(5, 7)
+        torch.testing.assert_close(network.table(bank)(x), pairs)

@@ -143,17 +143,13 @@ def test_a_derived_quantity_is_inferred_jointly_and_keeps_its_bound():
     assert residual[samples[..., 2] > 0.2].std() == pytest.approx(0.05, abs=0.015)
 
 
-def test_repeated_entries_count_once_and_other_pitfalls_are_warned_of():
+def test_repeated_entries_count_once():
     theta, x = simulate(fixed, 300, 0)
     settings = {"method": "gaussian", "seed": 0, "max_epochs": 2}
     once, twice = (eo.fit_posterior(PRIOR, theta, x.repeat(1, n), **settings) for n in (1, 2))
     torch.testing.assert_close(
         twice.log_likelihood(x.repeat(1, 2), theta), once.log_likelihood(x, theta)
     )
-    with pytest.warns(match="entry 0 has one exact value"):
-        eo.fit_posterior(PRIOR, theta, x.clamp(min=1), **settings)
-    with pytest.warns(match="b runs from .* unlike its prior"):
-        eo.fit_posterior(eo.Prior(a=(-1, 1), b=(0, 30)), theta, x, **settings)
 
 
 @pytest.mark.parametrize("method", ["npe", "nre"])

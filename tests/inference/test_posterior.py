@@ -5,7 +5,7 @@ from scipy import stats
 
 import eorml as eo
 from eorml import fourier
-from eorml.inference.fit import _hold_out
+from eorml.training.split import hold_out
 
 PRIOR = eo.Prior(a=(-2, 2), b={"normal": (0, 1)})
 
@@ -97,7 +97,7 @@ def test_fitting_is_silent_seeded_and_leaves_no_trace(tmp_path, monkeypatch, cap
 
 def test_validation_holds_out_whole_seeds():
     groups = torch.arange(200) % 20
-    held = _hold_out(groups, 0.2)
+    held = hold_out(groups, 0.2, seed=0)
     assert held.sum() == 40
     assert not torch.isin(groups[held], groups[~held]).any()
 
