@@ -88,14 +88,8 @@ class ConstantEfficiency(Sources):
         self._settings, self._redshifts, tables = settings, redshifts, settings.tables
         self._region = tables.variance(collapse.scales(settings, cell_mpc).log_region_mass)
         growth = np.array([tables.growth(z) for z in redshifts])
-        # f_coll goes on rising past δ_c, until the error function has levelled off.
-        ceilings = DELTA_C + 2.5 * growth * math.sqrt(tables.variance(math.log(1e8)))
-        delta = np.array(
-            [
-                collapse.densities(factor * np.sqrt(self._region), ceiling, DENSITY_STEPS)
-                for factor, ceiling in zip(growth, ceilings, strict=True)
-            ]
-        )
+        sigmas = np.outer(growth, np.sqrt(self._region))
+        delta = np.array([collapse.densities(sigma, DELTA_C, DENSITY_STEPS) for sigma in sigmas])
         ranges = np.stack([delta[..., 0], delta[..., -1] - delta[..., 0]], -1)
         self.ranges, self._gaps = (
             torch.from_numpy(values).to(device, torch.float32)
@@ -120,6 +114,6 @@ class ConstantEfficiency(Sources):
             excess = np.maximum(tables.variance(log_mass) - self._region[:, None], 0)
             average = np.maximum(efficiency * fraction(-log_mass), 1e-30)
             width = torch.from_numpy(np.sqrt(2 * excess)).to(gaps)[..., None]
-            regional = (gaps[:, None] / width).clamp_(max=7).erfc_().where(width > 0, 0)
+            regional = (gaps[:, None] / width).clamp_(0, 7).erfc_().where(width > 0, 0)
             log_average = torch.from_numpy(np.log(average)).to(gaps)
             yield Budget(regional.clamp_(min=FAINTEST).log_(), log_average, 1e-7)
