@@ -62,6 +62,12 @@ def on_cpu(
     return decorate
 
 
+@formula
+def scaled(value: Any, factor: Any) -> Any:
+    """A complex number times a real one, in a loop. `*` would first make the real one complex."""
+    return complex(value.real * factor, value.imag * factor)
+
+
 def at_least(values: Any, lowest: np.float32) -> Any:
     """`values`, raised to `lowest`, in a formula. NaN stays NaN."""
     return values.clamp(min=float(lowest))

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from eorml import fourier
 from eorml.plumbing.arrays import slabs, zeros
+from eorml.sky.fast import fused
 from eorml.sky.fast.tables import Tables
+from eorml.sky.fast.tides import density_and_second_order_source
 
 STARTING_REDSHIFT = 300.0
 # The radius that holds a cell's volume, in cells.
@@ -58,12 +60,11 @@ class InitialConditions:
         profiles = zeros((boxes, 3, n, cells, cells, cells), density.device)
         for x in slabs(cells, boxes * n * size**2, density.device):
             planes = torch.arange(x.start * n, x.stop * n, device=density.device) - n // 2
-            block = density[:, planes].roll((n // 2, n // 2), (2, 3))
-            block = block.view(boxes, -1, n, cells, n, cells, n)
-            over_x, over_y = block.sum(2), block.sum(4)
-            profiles[:, 0, :, x] = reduce(torch.add, over_y.unbind(-1)).movedim(2, 1)
-            profiles[:, 1, :, x] = reduce(torch.add, over_x.unbind(-1)).movedim(3, 1)
-            profiles[:, 2, :, x] = over_x.sum(3).movedim(4, 1)
+            block = density[:, planes].unflatten(1, (-1, n))
+            over_x, over_y = block.sum(2), _over_cells(block, -2, n)
+            profiles[:, 0, :, x] = _over_cells(over_y, -1, n).movedim(2, 1)
+            profiles[:, 1, :, x] = _by_cell(_over_cells(over_x, -1, n), -2, n).movedim(-2, 1)
+            profiles[:, 2, :, x] = _by_cell(_over_cells(over_x, -2, n), -1, n).movedim(-1, 1)
         masses = profiles.mul_(tables.growth(STARTING_REDSHIFT) / n**3).add_(1 / n)
         masses[:, 1:] /= masses[:, :1].sum(2, keepdim=True)
         return cls(first, second, masses)
@@ -77,7 +78,7 @@ class InitialConditions:
             return cls.from_potential(potential[None], cells, box_mpc, tables)[0]
         modes = _modes(potential.shape[1], cells, box_mpc, tables, potential.device)
         first = _displacement(potential, modes.window, modes, cells)
-        density, source = _density_and_second_order_source(potential, modes.k)
+        density, source = density_and_second_order_source(potential, modes.k)
         second = _displacement(source, modes.window_over_k2, modes, cells)
         del source
         return cls.from_fields(density, first, second, tables)
@@ -137,37 +138,15 @@ def _modes(size: int, cells: int, box_mpc: float, tables: Tables, device: torch.
     )
 
 
-def _density_and_second_order_source(potential: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """The trace of the tidal tensor φ_ij, and the transform of Σ_{i<j} (φ_ii φ_jj − φ_ij²)."""
-    size = len(k)
-    kx, ky, kz = k[:, None, None], k[:, None], k[: size // 2 + 1]
-    parts = slabs(size, len(potential) * size**2, k.device)
-    # The six components hold only three powers of k_x, so three transforms along x serve all.
-    x0 = potential
-    x1, x2 = (zeros(x0.shape, x0.device, x0.dtype) for _ in range(2))
-    for y in parts:
-        rows = potential[:, :, y].clone(memory_format=torch.contiguous_format)
-        for power in (x0, x1, x2):
-            power[:, :, y] = torch.fft.ifft(rows, dim=1, norm="forward")
-            rows *= kx
-    factors: list[tuple[Tensor, Tensor | int]]
-    factors = [(x2, 1), (x0, ky * ky), (x0, kz * kz), (x1, ky), (x1, kz), (x0, ky * kz)]
-    # Each slab's results take the place of its inputs.
-    density = torch.view_as_real(x1).flatten(-2)[..., :size]
-    for x in parts:
-        xx, yy, zz, xy, xz, yz = (
-            torch.fft.irfft2(power[:, x] * factor, (size, size), norm="forward")
-            for power, factor in factors
-        )
-        source = xx * yy
-        source.addcmul_(xx.add_(yy), zz)
-        for shear in (xy, xz, yz):
-            source.addcmul_(shear, shear, value=-1)
-        density[:, x] = xx.add_(zz)
-        x0[:, x] = torch.fft.rfft2(source, norm="forward")
-    for y in parts:
-        x0[:, :, y] = torch.fft.fft(x0[:, :, y], dim=1, norm="forward")
-    return density, x0
+def _by_cell(field: Tensor, axis: int, n: int) -> Tensor:
+    """An axis of particles, split into cells and the `n` particles around each cell's centre."""
+    return field.roll(n // 2, axis).unflatten(axis, (-1, n))
+
+
+def _over_cells(field: Tensor, axis: int, n: int) -> Tensor:
+    """The sum over the particles of `_by_cell`, without its copy."""
+    each, own = field.unflatten(axis, (-1, n)).unbind(axis), n - n // 2
+    return reduce(torch.add, each[:own], reduce(torch.add, each[own:]).roll(1, axis))
 
 
 def _displacement(spectrum: Tensor, table: Tensor, modes: _Modes, cells: int) -> Tensor:
@@ -175,18 +154,10 @@ def _displacement(spectrum: Tensor, table: Tensor, modes: _Modes, cells: int) ->
 
     Sampling aliases the modes, so summing the aliases first leaves far smaller transforms.
     """
-    k, (boxes, size, _, half) = modes.k, spectrum.shape
-    n = size // cells
+    boxes, half = len(spectrum), spectrum.shape[-1]
     folded = zeros((boxes, 3, cells, cells, half), spectrum.device, spectrum.dtype)
-    for start in range(0, size, cells):
-        for x in slabs(cells, boxes * size**2, k.device):
-            planes = slice(start + x.start, start + x.stop)
-            smooth = spectrum[:, planes] * table[modes.planes[planes]]
-            plain = smooth.unflatten(2, (n, cells)).sum(2)
-            folded[:, 0, x] += plain * k[planes, None, None]
-            folded[:, 1, x] += smooth.mul_(k[:, None]).unflatten(2, (n, cells)).sum(2)
-            folded[:, 2, x] += plain
-    folded[:, 2] *= k[:half]
+    _fold(folded, spectrum, table, modes.planes, modes.k)
+    folded[:, 2] *= modes.k[:half]
     folded *= modes.multiplicity
     # The real part of a sum over k_z ≥ 0, with its mirror images counted in, is the whole sum.
     first, *aliases = folded.split(cells, -1)
@@ -194,3 +165,35 @@ def _displacement(spectrum: Tensor, table: Tensor, modes: _Modes, cells: int) ->
         first[..., : alias.shape[-1]] += alias
     parts = [torch.fft.ifftn(part, dim=fourier.SPACE, norm="forward") for part in first.unbind(1)]
     return torch.stack([-part.imag for part in parts], 1)
+
+
+@fused.loop
+def _fold_loop(
+    folded: np.ndarray, spectrum: np.ndarray, table: np.ndarray, planes: np.ndarray, k: np.ndarray
+) -> None:
+    size, cells, half = len(k), folded.shape[2], folded.shape[4]
+    smooth = np.empty(half, np.complex64)
+    parts = smooth.view(np.float32)
+    for box, cell, alias in np.ndindex(len(folded), cells, size // cells):
+        x = alias * cells + cell
+        for y in range(size):
+            modes, window = spectrum[box, x, y], table[planes[x], y]
+            for z in range(half):
+                smooth[z] = fused.scaled(modes[z], window[z])
+            for axis, factor in enumerate((k[x], k[y], fused.ONE)):
+                sums = folded[box, axis, cell, y % cells].view(np.float32)
+                for i in range(2 * half):
+                    sums[i] += factor * parts[i]
+
+
+@fused.on_cpu(_fold_loop)
+def _fold(folded: Tensor, spectrum: Tensor, table: Tensor, planes: Tensor, k: Tensor) -> None:
+    """Sum the aliases in x and y of `spectrum` × `table`, times each of k_x, k_y and 1."""
+    size, cells = len(k), folded.shape[2]
+    for start in range(0, size, cells):
+        x = slice(start, start + cells)
+        smooth = (spectrum[:, x] * table[planes[x]]).unflatten(2, (-1, cells))
+        plain = smooth.sum(2)
+        folded[:, 0] += plain * k[x, None, None]
+        folded[:, 1] += smooth.mul_(k.view(-1, cells, 1)).sum(2)
+        folded[:, 2] += plain
