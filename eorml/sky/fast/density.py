@@ -59,7 +59,8 @@ def _deposit_loop(mass: np.ndarray, position: np.ndarray, masses: np.ndarray) ->
     for box in range(len(mass)):
         flat = mass[box].ravel()
         for start in range(0, position.shape[2], plane):
-            weights[:], targets[:] = 0, 0
+            weights.fill(0)
+            targets.fill(0)
             for axis in range(3):
                 along = position[box, axis, start : start + plane]
                 near, middle, far = weights[axis, 0], weights[axis, 1], weights[axis, 2]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -55,16 +55,10 @@ class InitialConditions:
         """
         if density.ndim == 3:
             return cls.from_fields(density[None], first[None], second[None], tables)[0]
-        boxes, cells, size = len(density), first.shape[-1], density.shape[-1]
-        n = size // cells
-        profiles = zeros((boxes, 3, n, cells, cells, cells), density.device)
-        for x in slabs(cells, boxes * n * size**2, density.device):
-            planes = torch.arange(x.start * n, x.stop * n, device=density.device) - n // 2
-            block = density[:, planes].unflatten(1, (-1, n))
-            over_x, over_y = block.sum(2), _over_cells(block, -2, n)
-            profiles[:, 0, :, x] = _over_cells(over_y, -1, n).movedim(2, 1)
-            profiles[:, 1, :, x] = _by_cell(_over_cells(over_x, -1, n), -2, n).movedim(-2, 1)
-            profiles[:, 2, :, x] = _by_cell(_over_cells(over_x, -2, n), -1, n).movedim(-1, 1)
+        cells = first.shape[-1]
+        n = density.shape[-1] // cells
+        profiles = zeros((len(density), 3, n, cells, cells, cells), density.device)
+        _marginals(profiles, density)
         masses = profiles.mul_(tables.growth(STARTING_REDSHIFT) / n**3).add_(1 / n)
         masses[:, 1:] /= masses[:, :1].sum(2, keepdim=True)
         return cls(first, second, masses)
@@ -138,15 +132,33 @@ def _modes(size: int, cells: int, box_mpc: float, tables: Tables, device: torch.
     )
 
 
-def _by_cell(field: Tensor, axis: int, n: int) -> Tensor:
-    """An axis of particles, split into cells and the `n` particles around each cell's centre."""
-    return field.roll(n // 2, axis).unflatten(axis, (-1, n))
+@fused.loop
+def _marginals_loop(profiles: np.ndarray, density: np.ndarray) -> None:
+    n, cells = profiles.shape[2:4]
+    totals = np.empty(cells, np.float32)
+    for box, x, i, y, j in np.ndindex(len(density), cells, n, cells, n):
+        row = density[box, x * n + i - n // 2, y * n + j - n // 2]
+        totals.fill(0)
+        for k in range(n):
+            along_z = profiles[box, 2, k, x, y]
+            for z in range(cells):
+                value = row[z * n + k - n // 2]
+                along_z[z] += value
+                totals[z] += value
+        for z in range(cells):
+            profiles[box, 0, i, x, y, z] += totals[z]
+            profiles[box, 1, j, x, y, z] += totals[z]
 
 
-def _over_cells(field: Tensor, axis: int, n: int) -> Tensor:
-    """The sum over the particles of `_by_cell`, without its copy."""
-    each, own = field.unflatten(axis, (-1, n)).unbind(axis), n - n // 2
-    return reduce(torch.add, each[:own], reduce(torch.add, each[own:]).roll(1, axis))
+@fused.on_cpu(_marginals_loop)
+def _marginals(profiles: Tensor, density: Tensor) -> None:
+    """For each axis, sum the particles around each cell's centre over the other two axes."""
+    boxes, _, n, cells = profiles.shape[:4]
+    block = density.roll((n // 2,) * 3, fourier.SPACE).view(boxes, cells, n, cells, n, cells, n)
+    over_x, over_y = block.sum(2), block.sum(4)
+    profiles[:, 0] = over_y.sum(-1).movedim(2, 1)
+    profiles[:, 1] = over_x.sum(-1).movedim(3, 1)
+    profiles[:, 2] = over_x.sum(3).movedim(4, 1)
 
 
 def _displacement(spectrum: Tensor, table: Tensor, modes: _Modes, cells: int) -> Tensor:

@@ -184,7 +184,7 @@ def _ionise_loop(
     for start in range(0, neutral.shape[1], BLOCK):
         for row in range(rows):
             result, table = neutral[row, start : start + BLOCK], log_budget[0, row]
-            ionised[:] = 0
+            ionised.fill(0)
             for radius, above, up_to in stretches[row, : counts[row]]:
                 own = levels[boxes[row], radius, start:]
                 for i in range(len(result)):

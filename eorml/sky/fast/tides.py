@@ -25,14 +25,16 @@ def density_and_second_order_source(potential: Tensor, k: Tensor) -> tuple[Tenso
     size, half = len(k), potential.shape[-1]
     ky, kz = torch.meshgrid(k, k[:half], indexing="ij")
     factors = torch.stack([torch.ones_like(ky), ky * ky, kz * kz, ky, kz, ky * kz])
-    parts = slabs(size, len(potential) * size**2, k.device)
+    parts = slabs(size, len(potential) * size * half, k.device)
     # The six components hold only three powers of k_x, so three transforms along x serve all.
-    powers = [potential, *(zeros(potential.shape, k.device, potential.dtype, False) for _ in "12")]
+    shape, pairs_of_kx = potential.shape, k.repeat_interleave(2)
+    powers = [potential] + [zeros(shape, k.device, potential.dtype, fill=False) for _ in range(2)]
     for y in parts:
-        rows = potential[:, :, y].clone(memory_format=torch.contiguous_format)
-        for power in powers:
-            power[:, :, y] = torch.fft.ifft(rows, dim=1, norm="forward")
-            torch.view_as_real(rows).mul_(k.view(-1, 1, 1, 1))
+        rows = potential[:, :, y].movedim(1, -1).clone(memory_format=torch.contiguous_format)
+        for power, transform in enumerate(powers):
+            if power:
+                torch.view_as_real(rows).flatten(-2).mul_(pairs_of_kx)
+            transform[:, :, y] = torch.fft.ifft(rows, norm="forward").movedim(-1, 1)
     # Each slab's results take the place of its inputs.
     density = torch.view_as_real(powers[1]).flatten(-2)[..., :size]
     in_planes = _in_planes_by_pairs if k.is_cpu else _in_planes
@@ -63,7 +65,7 @@ def _in_planes(spectra: list[Tensor], factors: Tensor) -> tuple[Tensor, Tensor]:
 
 def _in_planes_by_pairs(spectra: list[Tensor], factors: Tensor) -> tuple[Tensor, Tensor]:
     """The same on a CPU, where one complex transform is much quicker than two real ones."""
-    boxes, planes, size, half = spectra[0].shape
+    boxes, planes, size = spectra[0].shape[:3]
     pair, fields = torch.empty(boxes * planes, size, size, dtype=torch.complex64), []
     arrays = [spectrum.flatten(0, 1).numpy() for spectrum in spectra]
     for first in (0, 2, 4):
