@@ -5,55 +5,45 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from scipy import stats
 
 from eorml.diagnostics.fisher import Fisher
 from eorml.diagnostics.forecast import FisherDistribution
 from eorml.diagnostics.ranking import Information
 from eorml.plumbing.errors import InputError
-from eorml.report.labels import BLUE, COLOURS, label
+from eorml.report.corner import LINE_WIDTHS, SHARES, colour_of, corner_axes
+from eorml.report.labels import BLUE
 
 
 def plot_ellipses(
-    forecasts: Fisher | Mapping[str, Fisher], at: Mapping[str, Any] | None = None
+    forecasts: Fisher | Mapping[str, Fisher], at: Mapping[str, float] | None = None
 ) -> Figure:
     """The 68% and 95% regions of one forecast, or of several by name, around the point `at`."""
     named = forecasts if isinstance(forecasts, Mapping) else {"": forecasts}
     if not all(isinstance(one, Fisher) for one in named.values()):
         raise InputError("give one Fisher matrix, or a dict of several by name")
     names = next(iter(named.values())).names
+    if any(one.names != names or one.unconstrained for one in named.values()):
+        raise InputError("the forecasts must all constrain the same parameters, in the same order")
     if at is not None and not (isinstance(at, Mapping) and at.keys() >= set(names)):
         raise InputError(f"`at` must be a dict with {', '.join(names)}")
     centre = np.array([float(at[name]) if at else 0.0 for name in names])
     reach = 3 * np.max([one.errors.numpy() for one in named.values()], axis=0)
-    figure = Figure((1.5 + 2.2 * len(names),) * 2, layout="constrained")
-    axes = figure.subplots(len(names), len(names), squeeze=False, sharex="col")
+    figure, axes = corner_axes(names, centre - reach, centre + reach, list(named))
     angle = np.linspace(0, 2 * np.pi, 200)
-    for (row, column), axis in np.ndenumerate(axes):
-        axis.set_visible(column <= row)
-        for index, one in enumerate(named.values()):
-            colour, pair = COLOURS[index % len(COLOURS)], [column, row]
-            if row == column:
-                x = centre[row] + reach[row] * np.linspace(-1, 1, 400)
-                axis.plot(x, stats.norm.pdf(x, centre[row], float(one.errors[row])), color=colour)
-            elif column < row:
-                factor = np.linalg.cholesky(one.covariance.numpy()[np.ix_(pair, pair)])
-                for level, thickness in ((0.68, 1.6), (0.95, 0.7)):
-                    circle = stats.chi2.ppf(level, 2) ** 0.5 * np.array(
-                        [np.cos(angle), np.sin(angle)]
-                    )
-                    axis.plot(*(centre[pair, None] + factor @ circle), color=colour, lw=thickness)
-        if row == column:
-            axis.set(yticks=[], ylim=(0, None))
-        else:
-            axis.set_ylim(centre[row] - reach[row], centre[row] + reach[row])
-            axis.set_ylabel(label(names[row]) if column == 0 else "")
-    for axis, name in zip(axes[-1], names, strict=True):
-        axis.set_xlabel(label(name))
-    if len(named) > 1:
-        lines = [Line2D([], [], color=COLOURS[i % len(COLOURS)]) for i in range(len(named))]
-        figure.legend(lines, list(named), loc="upper right", frameon=False)
+    for index, one in enumerate(named.values()):
+        for row, axis in enumerate(axes.diagonal()):
+            x = centre[row] + float(one.errors[row]) * np.linspace(-4, 4, 200)
+            axis.plot(x, stats.norm.pdf(x, centre[row], float(one.errors[row])), colour_of(index))
+        for row, column in zip(*np.tril_indices(len(names), -1), strict=True):
+            pair = [column, row]
+            factor = np.linalg.cholesky(one.covariance.numpy()[np.ix_(pair, pair)])
+            for share, width in zip(SHARES, LINE_WIDTHS, strict=True):
+                circle = stats.chi2.ppf(share, 2) ** 0.5 * np.array([np.cos(angle), np.sin(angle)])
+                ellipse = centre[pair, None] + factor @ circle
+                axes[row, column].plot(*ellipse, color=colour_of(index), linewidth=width)
+    for axis in axes.diagonal():
+        axis.set_ylim(0, None)
     return figure
 
 
@@ -80,7 +70,10 @@ def plot_fisher_distribution(found: FisherDistribution | Mapping[str, Informatio
             plain.text(
                 0.01, row, f"← {one.unconstrained}", transform=where, va="bottom", fontsize=9
             )
-    plain.set_yticks(range(len(summaries)), list(summaries), parse_math=False)
+    names = [
+        f"{name}\n(lower bound)" if one.is_lower_bound else name for name, one in summaries.items()
+    ]
+    plain.set_yticks(range(len(summaries)), names, parse_math=False)
     plain.set_ylim(len(summaries) - 0.5, -0.5)
     for axis, finite in shown.items():
         low, high = min(finite, default=0), max(finite, default=0)

@@ -1,6 +1,7 @@
 """The figures of a run's simulations."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -8,6 +9,7 @@ from matplotlib.figure import Figure
 from eorml.campaign.campaign import Campaign
 from eorml.cube import Cube
 from eorml.report.labels import RED, label
+from eorml.report.summary_plots import add_colour_bar, brightness_scale
 
 
 def slices(stages: Mapping[str, Cube]) -> Figure:
@@ -24,25 +26,26 @@ def slices(stages: Mapping[str, Cube]) -> Figure:
     )
     for (across, along), (name, cube) in zip(rows, stages.items(), strict=True):
         values = cube.brightness_mk.cpu().numpy()
-        top = float(np.quantile(np.abs(values[::4, ::4]), 0.995)) or 1.0
-        signed = values.min() < 0
-        style = {
-            "cmap": "RdBu_r" if signed else "magma",
-            "vmin": -top * signed,
-            "vmax": top,
-            "origin": "lower",
-            "aspect": "auto",
-        }
+        sample = values[::4, ::4]
+        style: dict[str, Any] = {"origin": "lower", "aspect": "auto"}
+        if values.min() < 0:
+            style |= {"cmap": "RdBu_r", "norm": brightness_scale(sample)}
+        else:
+            style |= {"cmap": "magma", "vmin": 0, "vmax": np.quantile(sample, 0.995) or 1.0}
         across.imshow(values[:, :, depth // 2].T, extent=(0, x * cell, 0, y * cell), **style)
         image = along.imshow(values[x // 2], extent=(0, depth * cell, 0, y * cell), **style)
         across.set_ylabel("y [Mpc]")
         across.set_title(f"z = {cube.redshifts[depth // 2]:.2f}", fontsize=9)
         along.set_title(name, loc="left", fontsize=11, fontweight="bold")
-        figure.colorbar(image, ax=along, label="δT$_b$ [mK]", pad=0.015, aspect=12)
+        add_colour_bar(figure, image, ax=along, label="δT$_b$ [mK]", pad=0.015, aspect=12)
     low, high = first.redshifts[[0, -1]]
     span = f", from z = {low:.2f} to {high:.2f}" if high > low else ""
     rows[-1, 0].set_xlabel("x [Mpc]")
     rows[-1, 1].set_xlabel(f"line of sight [Mpc]{span}")
+    if high > low + 3 and low < 20:  # Redshift is then far from proportional to distance.
+        ticks = [z for z in (*range(1, 11), 12, 15, 20, 25, 30, 40) if low <= z <= high]
+        at = (np.interp(ticks, first.redshifts, np.arange(depth)) + 0.5) * cell
+        rows[0, 1].secondary_xaxis("top").set_xticks(at, [f"z = {ticks[0]}", *map(str, ticks[1:])])
     return figure
 
 

@@ -4,76 +4,90 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import corner
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from eorml.diagnostics.sbc import Calibration
 from eorml.diagnostics.uniformity import LEVELS, Bands
 from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
+from eorml.report.corner import corner_axes, draw_regions
 from eorml.report.labels import BLUE, COLOURS, GREY, RED, label
 
 COLUMNS = 4
 
 
 def plot_posteriors(
-    samples: Any, names: Sequence[str], *, truth: Any = None, prior: Any = None
+    samples: ArrayLike | Mapping[str, ArrayLike],
+    names: Sequence[str],
+    *,
+    truth: ArrayLike | None = None,
+    prior: ArrayLike | None = None,
 ) -> Figure:
-    """A corner plot of 68% and 95% regions.
+    """A corner plot of the densest regions that hold 68% and 95% of the samples.
 
     Args:
         samples: (samples, names), or a dict of up to seven such arrays to overlay.
         truth: a value for each name.
-        prior: (draws, names), shown in grey. The axes then span it.
+        prior: (draws, names), shown in grey. The axes then span it, and are logarithmic where it
+            spans decades.
     """
     given = samples if isinstance(samples, Mapping) else {"": samples}
-    sets = {key: as_tensor(values, "samples").cpu().numpy() for key, values in given.items()}
-    width = len(names)
-    if len(sets) > len(COLOURS) or any(one.shape[1:] != (width,) for one in sets.values()):
-        raise InputError(
-            f"give up to {len(COLOURS)} arrays of (samples, {width}), one for each name"
-        )
-    spans = [np.quantile(one, [0.001, 0.999], axis=0) for one in sets.values()]
-    extent = np.vstack([*spans, *(np.asarray(one) for one in (truth, prior) if one is not None)])
+    sets = [_columns(values, "samples", names) for values in given.values()]
+    if not 1 <= len(sets) <= len(COLOURS):
+        raise InputError(f"give from 1 to {len(COLOURS)} arrays of samples, not {len(sets)}")
+    marks = (
+        [] if truth is None else [_columns([as_tensor(truth, "truth").tolist()], "truth", names)]
+    )
+    draws = [] if prior is None else [_columns(prior, "prior", names)]
+    spans = [np.quantile(one, [0.001, 0.999], axis=0) for one in sets]
+    extent = np.vstack([*spans, *marks, *draws])
     low, high = extent.min(0), extent.max(0)
-    figure = Figure((1.2 + min(2.3 * max(width, 1.5), 11),) * 2)
-    for colour, values in zip(COLOURS, sets.values(), strict=False):
-        corner.corner(
-            values,
-            fig=figure,
-            labels=[label(name) for name in names],
-            range=list(zip(low, high + 1e-3 * (high == low), strict=True)),
-            bins=70 if len(sets) == 1 else 22,
-            smooth=1.0,
-            levels=(0.68, 0.95),
-            color=colour,
-            max_n_ticks=4,
-            plot_datapoints=False,
-            plot_density=False,
-            fill_contours=len(sets) == 1,
-            no_fill_contours=True,
-            quiet=True,
-            hist_kwargs={"density": True, "linewidth": 1.5},
-            contour_kwargs={"linewidths": (0.7, 1.5)},
-        )
-    axes = np.array(figure.axes, dtype=object).reshape(width, width)
-    for index, axis in enumerate(axes.diagonal()):
-        if prior is not None:
-            axis.hist(np.asarray(prior)[:, index], bins=12, density=True, color=GREY, zorder=0)
-        axis.set_ylim(0, 1.08 * axis.dataLim.ymax)
-        if truth is not None:
-            for below in axes[index:, index]:
-                below.axvline(float(truth[index]), color=RED, linewidth=1)
-            for beside in axes[index, :index]:
-                beside.axhline(float(truth[index]), color=RED, linewidth=1)
-    if len(sets) > 1:
-        lines = [Line2D([], [], color=colour) for colour in COLOURS[: len(sets)]]
-        figure.legend(lines, list(sets), loc="upper right", frameon=False, fontsize=12)
+    logarithmic = np.vstack([*sets, extent]).min(0) > 0
+    logarithmic &= 8 * np.median(draws[0], 0) < np.quantile(draws[0], 0.99, 0) if draws else False
+    margin = np.where(high > low, 0 if draws else 0.04 * (high - low), 1e-3)
+    figure, axes = corner_axes(names, low - margin, high + margin, list(given))
+    for one in (*sets, *draws):
+        np.log10(one, out=one, where=logarithmic)
+    for row, column in zip(*np.tril_indices(len(names)), strict=True):
+        axis, log = axes[row, column], logarithmic[[column, row]]
+        if log[0]:
+            axis.set_xscale("log")
+        for mark in marks:
+            axis.axvline(mark[0, column], color=RED, linewidth=1)
+        if row == column:
+            for one in draws:
+                _marginal(axis, one[:, row], 12, log[0], color=GREY, fill=True)
+            for colour, one in zip(COLOURS, sets, strict=False):
+                bins = int(np.clip(1.5 * len(one) ** (1 / 3), 8, 60))
+                _marginal(axis, one[:, row], bins, log[0], color=colour, linewidth=1.5)
+            continue
+        if log[1]:
+            axis.set_yscale("log")
+        for mark in marks:
+            axis.axhline(mark[0, row], color=RED, linewidth=1)
+        for colour, one in zip(COLOURS, sets, strict=False):
+            draw_regions(axis, one[:, column], one[:, row], log, colour, fill=len(sets) == 1)
     return figure
+
+
+def _columns(values: ArrayLike, what: str, names: Sequence[str]) -> np.ndarray:
+    table = as_tensor(values, what).detach().cpu().numpy().astype(float)
+    if table.shape[1:] != (len(names),) or not len(table):
+        raise InputError(f"{what} needs {len(names)} columns, one for each name, not {table.shape}")
+    return table
+
+
+def _marginal(axis: Axes, values: np.ndarray, bins: int, logarithmic: bool, **style: Any) -> None:
+    low, high = np.quantile(values, [0.001, 0.999])
+    if high > low:
+        density, edges = np.histogram(values, bins, (low, high), density=True)
+        axis.stairs(density, 10**edges if logarithmic else edges, **style)
+    else:
+        axis.axvline(10**low if logarithmic else low, color=style["color"])
 
 
 def plot_calibration(calibration: Calibration) -> Figure:

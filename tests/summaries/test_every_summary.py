@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 import eorml as eo
 from eorml.pipeline.parts import SUMMARIES
 from eorml.plumbing.identity import describe
+from eorml.report.plots import slices
 from eorml.summaries.kinds import is_described_by, rebuilt
 
 EDGES = [0.2, 0.6, 1.0]
@@ -152,6 +153,17 @@ def test_it_has_a_plot_with_labelled_axes(summary):
     figure = eo.plot_summary(summary.replace(chunks=2)(white((12, 12, 32), cone=True)))
     figure.draw_without_rendering()
     assert figure.axes[0].get_xlabel() and figure.axes[0].get_ylabel() and figure.axes[0].has_data()
+
+
+def test_plots_of_a_cone_from_the_ionised_sky_to_cosmic_dawn():
+    redshifts = eo.slice_redshifts(5.0, 480, 8.0)
+    history = torch.from_numpy(np.interp(redshifts, [6, 9, 17, 30], [0, 25, -200, -5]))
+    cone = eo.Cube(history * (0.2 * white((8, 8, 480)).brightness_mk).exp(), 8.0, redshifts)
+    power = eo.plot_summary(eo.PowerSpectrum1D(k_edges=[0.1, 0.2, 0.4], chunks=12)(cone))
+    assert power.axes[0].get_yscale() == "log" and power.axes[1].get_ylabel() == "redshift"
+    maps = eo.plot_summary(eo.Maps(shape=(2, 2, 4), chunks=6)(cone))
+    for image in (maps.axes[0].images[0], slices({"sky": cone}).axes[1].images[0]):
+        assert image.norm(0) == 0.5 and image.norm(25) > 0.8 and image.norm(-150) < 0.25
 
 
 def test_frequency_bands_are_redshift_chunks():
