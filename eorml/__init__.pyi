@@ -25,6 +25,7 @@ from .diagnostics.segmentation import segmentation as segmentation
 from .forward import ForwardModel as ForwardModel
 from .inference.fit import fit_posterior as fit_posterior
 from .inference.posterior import Posterior as Posterior
+from .inference.sampling import sample_posterior as sample_posterior
 from .instrument.foregrounds import Foregrounds as Foregrounds
 from .instrument.telescope import Telescope as Telescope
 from .instrument.wedge import Wedge as Wedge
@@ -51,6 +52,8 @@ from .reconstruction.domain import Domain as Domain
 from .reconstruction.reconstructor import Reconstructor as Reconstructor
 from .reconstruction.stream import Skies as Skies
 from .reconstruction.train import train_reconstructor as train_reconstructor
+from .report.export import to_arviz as to_arviz
+from .report.export import write_getdist as write_getdist
 from .report.fisher_plots import plot_ellipses as plot_ellipses
 from .report.fisher_plots import plot_fisher_distribution as plot_fisher_distribution
 from .report.posterior_plots import plot_calibration as plot_calibration
@@ -59,10 +62,10 @@ from .report.summary_plots import plot_summary as plot_summary
 from .sky.gaussian import GaussianSky as GaussianSky
 from .sky.simulator import Simulator as Simulator
 from .summaries.bispectrum import Bispectrum as Bispectrum
+from .summaries.bubbles import BubbleSizes as BubbleSizes
 from .summaries.combined import After as After
 from .summaries.combined import Concatenate as Concatenate
 from .summaries.maps import Maps as Maps
-from .summaries.bubbles import BubbleSizes as BubbleSizes
 from .summaries.morphology import MinkowskiFunctionals as MinkowskiFunctionals
 from .summaries.morphology import Moments as Moments
 from .summaries.power import CrossPower as CrossPower

@@ -42,7 +42,6 @@ def gpu(request, monkeypatch):
             monkeypatch.setattr(
                 module, "choose_device", lambda name: CUDA if name == "cuda" else real(name)
             )
-    monkeypatch.setattr("sbi.inference.trainers.base.process_device", lambda name: name)
     monkeypatch.setattr("eorml.batches.free_bytes", lambda _: 2**33)
     monkeypatch.setattr("eorml.campaign.job.Job.gpus", lambda _: 1)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)

@@ -1,5 +1,6 @@
 """The base of every setting: a frozen, validated record with short error messages."""
 
+import reprlib
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Self
@@ -59,7 +60,8 @@ class Record(BaseModel):
             return f"{key} is missing; give it a value"
         if problem["type"] == "value_error":
             return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
-        return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r}"
+        wanted = problem["msg"][0].lower() + problem["msg"][1:]
+        return f"{key}: {wanted}, not {reprlib.repr(problem['input'])}"
 
     @classmethod
     def _explain_unknown(cls, key: str) -> str:

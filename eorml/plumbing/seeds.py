@@ -44,7 +44,8 @@ def check(seed: Any) -> int:
     """`seed` as an int, refusing what a 32-bit generator would silently truncate."""
     if isinstance(seed, Tensor):
         seed = seed.tolist()
-    if not isinstance(seed, int | np.integer) or not 0 <= seed < LIMIT:
+    whole = isinstance(seed, int | np.integer) and not isinstance(seed, bool)
+    if not whole or not 0 <= seed < LIMIT:
         raise InputError(f"seed must be a whole number from 0 to {LIMIT - 1}, not {seed!r}")
     return int(seed)
 
