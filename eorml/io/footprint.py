@@ -98,8 +98,9 @@ class Footprint:
             return self._bearings(x, y)
         return self._steps @ (np.stack([x, y]) - self.centre[:, None])
 
-    def locate(self, places: SkyCoord) -> np.ndarray:
-        """The offsets of places on the sky; NaN for those that the projection cannot show."""
+    def locate(self, ra_deg: np.ndarray, dec_deg: np.ndarray) -> np.ndarray:
+        """The offsets of places in ICRS; NaN for those that the projection cannot show."""
+        places = SkyCoord(ra_deg, dec_deg, unit="deg")
         return self.offsets(*utils.skycoord_to_pixel(places, self.sky))
 
     @cached_property

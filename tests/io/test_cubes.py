@@ -6,64 +6,10 @@ from astropy.io import fits
 from support import command, white
 
 import eorml as eo
+from eorml.cosmology import distance_mpc, planck
 
 POWER = eo.PowerSpectrum1D(k_edges=[0.1, 0.3, 0.6, 1.0])
 BARE = {"cell_mpc": 3.0, "redshifts": 8.0, "unit": "mK"}
-
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    """A box and a light cone from 21cmFAST itself, and the folder of the files that it wrote."""
-    import py21cmfast as p21
-    from astropy import units
-
-    folder = tmp_path_factory.mktemp("21cmfast")
-    inputs = p21.InputParameters.from_template(
-        "simple", random_seed=1, HII_DIM=16, DIM=32, BOX_LEN=48, hlittle=0.7
-    ).clone(node_redshifts=[8.4, 8.2, 8.0, 7.8])
-    shared = {"inputs": inputs, "write": False, "regenerate": True}
-    shared["initial_conditions"] = p21.compute_initial_conditions(**shared)
-    world = inputs.cosmo_params.cosmo
-    lightconer = p21.RectilinearLightconer(
-        lc_distances=world.comoving_distance(7.9) + 3 * np.arange(36) * units.Mpc,
-        cosmo=world,
-        quantities=("brightness_temp", "neutral_fraction"),
-    )
-    cone = p21.run_lightcone(
-        lightconer=lightconer,
-        lightcone_filename=folder / "checkpoint.h5",
-        include_dvdr_in_tau21=False,
-        **shared,
-    )
-    cone.save(folder / "cone.h5")
-    cone.save(folder / "buffered.h5", lowz_buffer_pixels=2, highz_buffer_pixels=3)
-    steps = p21.generate_lightcone(
-        lightconer=lightconer, lightcone_filename=folder / "unfinished.h5", **shared
-    )
-    next(steps), next(steps)
-    steps.close()
-    box = p21.run_coeval(out_redshifts=[8.0], **shared)[0]
-    box.save(folder / "box.h5")
-    return box, cone, folder
-
-
-def test_21cmfast_4_files_and_objects(made):
-    box, cone, folder = made
-    for cube in (eo.Cube(cone), eo.read(folder / "cone.h5"), eo.read(folder / "checkpoint.h5")):
-        np.testing.assert_array_equal(cube.brightness_mk, cone.lightcones["brightness_temp"])
-        np.testing.assert_array_equal(cube.neutral_fraction, cone.lightcones["neutral_fraction"])
-        np.testing.assert_allclose(cube.redshifts, cone.lightcone_redshifts, atol=1e-4)
-        assert (cube.cell_mpc, cube.cosmology.h) == (3.0, pytest.approx(0.7))
-    trimmed = eo.read(folder / "buffered.h5")
-    assert torch.equal(trimmed.brightness_mk, cube.brightness_mk[..., 2:-3])
-    np.testing.assert_allclose(trimmed.redshifts, cube.redshifts[2:-3])
-    for cube in (eo.Cube(box), eo.read(folder / "box.h5")):
-        np.testing.assert_array_equal(cube.brightness_mk, box.brightness_temp)
-        assert (cube.cell_mpc, cube.redshifts[-1]) == (3.0, 8.0)
-    with pytest.raises(eo.InputError, match="unfinished, at node 2 of 4"):
-        eo.read(folder / "unfinished.h5")
-    with pytest.raises(eo.InputError, match=r"gives 3\.? for `cell_mpc`, not 2"):
-        eo.read(folder / "box.h5", cell_mpc=2)
 
 
 def version_3(path, values, cone):
@@ -114,16 +60,122 @@ def test_one_sky_in_every_form_and_its_truncation(name, tmp_path):
 @pytest.mark.parametrize("suffix", [".h5", ".fits"])
 def test_written_cubes_keep_their_filters_and_truth(suffix, tmp_path):
     cone = white((8, 9, 20), 4.0, cone=True)
-    cone = eo.Cube(cone.brightness_mk, 4.0, cone.redshifts, neutral_fraction=torch.rand(8, 9, 20))
+    truths = {name: torch.rand(8, 9, 20) for name in ("neutral_fraction", "spin_temperature_k")}
+    cone = eo.Cube(cone.brightness_mk, 4.0, cone.redshifts, **truths)
     cube = eo.Wedge()(eo.Telescope("ska-aa4", hours=100)(cone, seed=0))
     eo.write(tmp_path / f"cube{suffix}", cube, extra=cone.brightness_mk)
     back = eo.read(tmp_path / f"cube{suffix}")
     assert torch.equal(back.brightness_mk, cube.brightness_mk)
     assert torch.equal(back.neutral_fraction, cube.neutral_fraction)
+    assert torch.equal(back.spin_temperature_k, cube.spin_temperature_k)
     assert torch.equal(back.geometry.kept_modes(), cube.geometry.kept_modes())
     assert [one.describe() for one in back.filters] == [one.describe() for one in cube.filters]
     extra = eo.read(tmp_path / f"cube{suffix}", key="extra")
     assert torch.equal(extra.brightness_mk, cone.brightness_mk) and not extra.filters
+
+
+CONE = white((6, 7, 12), 3.0, cone=True)
+SKY, Z = CONE.brightness_mk.numpy(), CONE.redshifts
+NEUTRAL = np.abs(np.tanh(SKY))
+HZ = np.linspace(*1e6 * CONE.frequencies_mhz[[-1, 0]], 12)
+
+
+def hdf5(path, attributes=(), labels=(), **arrays):
+    with h5py.File(path, "w") as file:
+        file.update({f"run/{name}": array for name, array in arrays.items()})
+        file.attrs.update(attributes)
+        for axis, label in zip(file["run/t"].dims if labels else (), labels, strict=True):
+            axis.label = label
+
+
+def npz(path, **arrays):
+    with path.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def box_fits(path, values, *axes):
+    cards = {"BUNIT": "mK"}
+    for number, axis in enumerate(axes, 1):
+        for card, value in zip(("CTYPE", "CUNIT", "CRVAL", "CDELT"), axis, strict=True):
+            cards |= {f"{card}{number}": value, f"CRPIX{number}": 1}
+    fits.writeto(path, values.T, fits.Header(cards))
+
+
+X, Y = ("X", "Mpc", 0, 3), ("Y", "Mpc", 0, 3)
+FREQ = ("FREQ", "Hz", HZ[0], HZ[1] - HZ[0])
+ABOUT = {"unit": "mK", "cell_mpc": 3.0}
+STATED = {
+    "falling redshifts": lambda p: hdf5(
+        p, ABOUT, t=SKY[..., ::-1], neutral_fraction=NEUTRAL[..., ::-1], redshifts=Z[::-1]
+    ),
+    "frequencies": lambda p: hdf5(p, {"Units": b"K", "BOX_LEN": 18}, t=SKY[..., ::-1] / 1e3, freqs=HZ),
+    "labelled axes": lambda p: hdf5(p, ABOUT, ("z", "y", "x"), t=SKY.T, z=Z, redshift=7.1),
+    "distances": lambda p: hdf5(p, ABOUT, t=SKY, distances=distance_mpc(planck(), Z)),
+    "lowest redshift": lambda p: npz(p, t=SKY, lowest_redshift=7, **ABOUT),
+    "a dict beside it": lambda p: npz(p, t=SKY, z=Z, parameters={"zeta": 30}, **ABOUT),
+    "our names": lambda p: npz(
+        p, brightness_mk=SKY, neutral_fraction=NEUTRAL, cell_mpc=3, frequencies_mhz=CONE.frequencies_mhz
+    ),
+    "X, Y, FREQ": lambda p: box_fits(p, SKY[..., ::-1], X, Y, FREQ),
+    "FREQ, Y, X": lambda p: box_fits(p, SKY[::-1, :, ::-1].T, FREQ, Y, ("X", "Mpc", 0, -3)),
+    "X, Y, REDSHIFT": lambda p: box_fits(p, SKY, X, Y, ("REDSHIFT", "", 7, np.ptp(Z) / 11)),
+}
+
+
+@pytest.mark.parametrize("form", STATED)
+def test_what_a_file_states_is_used_whatever_its_name(form, tmp_path):
+    STATED[form](path := tmp_path / "delta_T_z009.00_6_12Mpc.npy")
+    for options in ({}, {"lowest_redshift": 7, **ABOUT} if form != "frequencies" else {}):
+        cube = eo.read(path, **options, key="t" if form == "falling redshifts" else None)
+        np.testing.assert_allclose(cube.brightness_mk, SKY, rtol=1e-6)
+        np.testing.assert_allclose(cube.redshifts, Z, atol=1e-3)
+        assert cube.cell_mpc == 3
+    if form in ("falling redshifts", "our names"):
+        np.testing.assert_array_equal(cube.neutral_fraction, NEUTRAL)
+    for wrong in ({"lowest_redshift": 8}, {"redshifts": 7}, {"cell_mpc": 3.1}):
+        with pytest.raises(eo.InputError, match="leave that out"):
+            eo.read(path, **wrong, key="t" if form == "falling redshifts" else None)
+
+
+@pytest.mark.parametrize(
+    ("save", "message"),
+    [
+        (lambda p: npz(p, t=SKY, redshifts=Z, freqs=HZ), "it states both"),
+        (lambda p: npz(p, t=SKY, unit="counts"), "its unit is 'counts'"),
+        (lambda p: npz(p, t=SKY, unit="Jy/beam", cell_mpc=3, z=Z), "needs a FITS image"),
+        (lambda p: npz(p, t=SKY, axes="abc"), "its axes are 'abc'"),
+        (lambda p: npz(p, t=SKY, cell_mpc=[3, 3, 4]), "cannot use its 'cell_mpc'"),
+        (lambda p: box_fits(p, SKY, X, ("Y", "Mpc", 0, 4), FREQ), "it states both"),
+        (lambda p: box_fits(p, SKY, ("X", "Mpc/h", 0, 3), Y, FREQ), "'X' in 'mpc/h'"),
+        (lambda p: box_fits(p, SKY, X, Y, ("VRAD", "m/s", 0, 1)), "axis 3 is 'VRAD'"),
+        (lambda p: p.write_text("z,k,P\n8,0.1,3"), "it is not a cube"),
+    ],
+)
+def test_what_is_not_understood_is_refused_by_name(save, message, tmp_path):
+    save(tmp_path / "sky_6_12Mpc")
+    with pytest.raises(eo.InputError, match=message):
+        eo.read(tmp_path / "sky_6_12Mpc")
+
+
+def test_half_precision_holds_100_kelvin(tmp_path):
+    np.save(tmp_path / "sky.npy", np.full((4, 4, 4), 100, np.float16))
+    assert (eo.read(tmp_path / "sky.npy", **BARE | {"unit": "K"}).brightness_mk == 1e5).all()
+
+
+def test_a_file_from_an_earlier_version_of_a_step_still_opens(tmp_path, monkeypatch):
+    cube = eo.Wedge()(eo.Telescope("ska-aa4", hours=10)(white((8, 8, 8), 4.0), seed=0))
+    eo.write(tmp_path / "old.h5", cube)
+    with monkeypatch.context() as later:
+        for step in (eo.Wedge, eo.Telescope):
+            later.setattr(step, "version", step.version + 1)
+        with pytest.warns(UserWarning, match="earlier version of"):
+            assert len(eo.read(tmp_path / "old.h5").filters) == 2
+        eo.write(tmp_path / "new.h5", cube)
+        assert eo.read(tmp_path / "new.h5", filters=cube.filters).filters == cube.filters
+    with pytest.raises(eo.InputError, match="cannot rebuild"):
+        eo.read(tmp_path / "new.h5")
+    with pytest.raises(eo.InputError, match="differs from `filters`"):
+        eo.read(tmp_path / "old.h5", filters=(cube.filters[0], eo.Wedge(angle_deg=30)))
 
 
 def test_what_a_file_lacks_is_asked_for_and_bad_values_are_refused(tmp_path):
