@@ -132,7 +132,7 @@ def _form(path: Path) -> str | None:
     box = plain.OLD_BOX.findall(path.name)
     if box and size == 4 * int(box[-1][0]) ** 3:
         return "box"
-    if len(start) > 16 and not NOT_TEXT.search(start):
+    if start and not NOT_TEXT.search(start):
         return None
     if path.suffix.lower() in HDF5:  # Its signature may follow a block of the user's own.
         return "hdf5"

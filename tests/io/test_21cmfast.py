@@ -31,7 +31,8 @@ def made(tmp_path_factory):
     steps = p21.generate_lightcone(
         lightconer=lightconer, lightcone_filename=folder / "checkpoint.h5", **shared
     )
-    for node, (*_, box, cone) in enumerate(steps):
+    for node, step in enumerate(steps):
+        *_, box, cone = step
         if node == 1:
             (folder / "unfinished.h5").write_bytes((folder / "checkpoint.h5").read_bytes())
             attrs.evolve(cone, last_completed_node=-1).save(folder / "saved early.h5")

@@ -108,13 +108,19 @@ STATED = {
     "falling redshifts": lambda p: hdf5(
         p, ABOUT, t=SKY[..., ::-1], neutral_fraction=NEUTRAL[..., ::-1], redshifts=Z[::-1]
     ),
-    "frequencies": lambda p: hdf5(p, {"Units": b"K", "BOX_LEN": 18}, t=SKY[..., ::-1] / 1e3, freqs=HZ),
+    "frequencies": lambda p: hdf5(
+        p, {"Units": b"K", "BOX_LEN": 18}, t=SKY[..., ::-1] / 1e3, freqs=HZ
+    ),
     "labelled axes": lambda p: hdf5(p, ABOUT, ("z", "y", "x"), t=SKY.T, z=Z, redshift=7.1),
     "distances": lambda p: hdf5(p, ABOUT, t=SKY, distances=distance_mpc(planck(), Z)),
     "lowest redshift": lambda p: npz(p, t=SKY, lowest_redshift=7, **ABOUT),
     "a dict beside it": lambda p: npz(p, t=SKY, z=Z, parameters={"zeta": 30}, **ABOUT),
     "our names": lambda p: npz(
-        p, brightness_mk=SKY, neutral_fraction=NEUTRAL, cell_mpc=3, frequencies_mhz=CONE.frequencies_mhz
+        p,
+        brightness_mk=SKY,
+        neutral_fraction=NEUTRAL,
+        cell_mpc=3,
+        frequencies_mhz=CONE.frequencies_mhz,
     ),
     "X, Y, FREQ": lambda p: box_fits(p, SKY[..., ::-1], X, Y, FREQ),
     "FREQ, Y, X": lambda p: box_fits(p, SKY[::-1, :, ::-1].T, FREQ, Y, ("X", "Mpc", 0, -3)),

@@ -52,7 +52,7 @@ def universe(rng, galaxies=10_000, noise_mk=2.0, share=1.0):
 
 
 def expected(k):
-    """Galaxies sit in fine cells, whose window our coarser cells do not add, and counts stop at 0."""
+    """The mock's fine cells undo part of a cell's window, and its density stops at zero."""
     sigma = np.sqrt(POWER * ((K > 0) & (K < 0.7)).mean() / (CELL / FINE) ** 3)
     return MK * POWER * (1 + (k.numpy() * CELL / FINE) ** 2 / 24) * norm.cdf(1 / sigma)
 
