@@ -118,7 +118,8 @@ def read_array(
 ) -> Array:
     """The array of an antenna file. The settings fill in what it leaves out, and must agree."""
     table = read_table(path, EAST, NORTH, UP, LONGITUDE, LATITUDE, X, Y, Z)
-    if table.stated("coordsys") and not table.find(X, Y, Z):  # CASA's columns need no header.
+    if table.stated("coordsys") and not any(map(table.find, (X, EAST, LONGITUDE))):
+        # CASA's columns need no header.
         table = replace(table, titles=["x", "y", "z", "diam"][: table.width])
     positions, latitude = _positions(table, coordinates)
     latitude = _latitude_in_notes(table) if latitude is None else latitude
@@ -129,11 +130,6 @@ def read_array(
     if abs(latitude_deg) > 90 or aperture_m <= 0:
         raise InputError(f"{path}: give a latitude within ±90°, and positive diameters")
     return Array(positions, latitude_deg, aperture_m, sefd, bool(drifts))
-
-
-def read_antennas(path: Path, coordinates: Coordinates | None) -> tuple[np.ndarray, float | None]:
-    """East-north-up positions in metres, and the latitude if the file tells it."""
-    return _positions(read_table(path, EAST, NORTH, UP, LONGITUDE, LATITUDE, X, Y, Z), coordinates)
 
 
 def _setting(table: Table, name: str, stated: Any, given: float | None, within: float) -> float:
@@ -236,8 +232,9 @@ def _columns(
             )
         wanted = (LONGITUDE, LATITUDE, HEIGHT) if declared == "lonlat" else (EAST, NORTH, UP)
         columns = table.unnamed(*wanted[: table.width])
-    if stated and declared not in (None, stated):
-        raise InputError(f"{table.path} has '{stated}' columns, not '{declared}'")
+    for other in (frame, declared):
+        if stated and other not in (None, stated):
+            raise InputError(f"{table.path} has '{stated}' columns, not '{other}'")
     return stated or declared, columns
 
 

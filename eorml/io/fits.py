@@ -31,9 +31,9 @@ from eorml.plumbing import files
 from eorml.plumbing.errors import InputError
 
 LONGITUDE = re.compile(r"(RA|[A-Z]LON)(-.*)?")
+AXIS_CARDS = re.compile(r"(CTYPE|CUNIT|CRVAL|CRPIX|CDELT|CROTA)\d|(PC|CD|PV)\d+_?\d+")
 GRID_CARDS = re.compile(
-    r"(CTYPE|CUNIT|CRVAL|CRPIX|CDELT|CROTA)\d|(PC|CD|PV|PS)\d+_?\d+|RADE(C?)SYS|EQUINOX|EPOCH"
-    r"|L(ON|AT)POLE|SPECSYS|RESTFRE?Q"
+    rf"{AXIS_CARDS.pattern}|NAXIS\d?|RADEC?SYS|EQUINOX|EPOCH|L(ON|AT)POLE|SPECSYS|RESTFRE?Q"
 )
 COMOVING = "comoving_"  # Starts the name of a map's exact copy, where the map is on the sky.
 WIDEST_BEAM_DEG = 10
@@ -43,11 +43,27 @@ WIDEST_BEAM_DEG = 10
 def _opened(path: Path) -> Iterator[tuple[fits.HDUList, dict[str, Any]]]:
     """The file, and its images of three or more axes by name."""
     with warnings.catch_warnings(action="ignore"), path.open("rb") as raw, fits.open(raw) as file:
-        cubes: dict[str, Any] = {}
-        for number, part in enumerate(file):
-            if part.is_image and len(part.shape) >= 3:
-                cubes[part.name if part.name and part.name not in cubes else str(number)] = part
-        yield file, cubes
+        try:
+            cubes: dict[str, Any] = {}
+            for number, part in enumerate(file):
+                if not isinstance(part, fits.PrimaryHDU | fits.hdu.ExtensionHDU):
+                    raise DamagedError(f"its part {number} is damaged; copy or save it again")
+                if part.is_image and len(part.shape) >= 3:
+                    _require_typed(part.header)
+                    cubes[part.name if part.name and part.name not in cubes else str(number)] = part
+            yield file, cubes
+        except fits.VerifyError as error:
+            raise DamagedError(f"its header is damaged ({error})") from None
+
+
+def _require_typed(header: fits.Header) -> None:
+    """The library that reads coordinates would take its default for a card of the wrong type."""
+    for key in filter(AXIS_CARDS.fullmatch, header):
+        is_text = key.startswith(("CTYPE", "CUNIT"))
+        if type(header[key]) not in ((str,) if is_text else (int, float)):
+            raise InputError(
+                f"its {key} is {header[key]!r}; give {'text' if is_text else 'a number'}"
+            )
 
 
 def _is_on_sky(header: fits.Header) -> bool:
@@ -186,9 +202,7 @@ def sky_header(path: Path) -> fits.Header | None:
     """The cards that give a radio image's grid; None if the file holds no such image."""
     with _opened(path) as (_, cubes):
         grids = [
-            fits.Header(
-                [c for c in part.header.cards if GRID_CARDS.fullmatch(c[0]) or "NAXIS" in c[0]]
-            )
+            fits.Header([c for c in part.header.cards if GRID_CARDS.fullmatch(c[0])])
             for part in cubes.values()
             if _is_on_sky(part.header) and "SAMPLE" not in part.header["CTYPE?"].values()
         ]

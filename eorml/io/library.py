@@ -16,7 +16,7 @@ from eorml.io.found import Metadata, agreed
 from eorml.plumbing import files, seeds
 from eorml.plumbing.errors import InputError, SimulationError
 from eorml.plumbing.identity import describe, fingerprint
-from eorml.plumbing.textfiles import Column, Table, read_table
+from eorml.plumbing.textfiles import UNDER, Column, Table, read_table
 from eorml.prior import Prior
 from eorml.protocols import Sky
 
@@ -59,7 +59,7 @@ class Library(Metadata, Sky):
         if len(set(self._files)) < len(self._files):
             raise InputError(f"{self.table} names a file twice; keep one row for each")
         self._digest = fingerprint([list(text.rows.values()), list(map(_glimpse, self._files))])
-        if ("seed" in map(str.lower, text.titles)) == self.independent:
+        if ("seed" in map(str.lower, self._names)) == self.independent:
             raise InputError(
                 f"give {self.table} a column `seed`, so that cubes of the same initial conditions "
                 "stay together; or, without one, set `independent`"
@@ -158,7 +158,7 @@ class Library(Metadata, Sky):
     def _cube(self, row: int) -> Cube:
         given, cells = dict(self), list(self._text.rows.values())[row]
         with reading(self.table):
-            for title, cell in zip(self._text.titles, cells, strict=True):
+            for title, cell in zip(self._names, cells, strict=True):
                 if (name := STATEMENTS.get(title.lower())) and cell:
                     stated = dict(Metadata(**{name: [cell] if name == "redshifts" else cell}))[name]
                     given[name] = agreed(name, stated, given[name])
@@ -166,9 +166,14 @@ class Library(Metadata, Sky):
             0
         ]
 
+    @property
+    def _names(self) -> list[str]:
+        """The columns' names. A prior is in the table's own units, whatever those are."""
+        return [title.partition(UNDER)[0] for title in self._text.titles]
+
     def _place(self, name: str) -> int:
         """The column of that name. Case counts only where two titles differ by nothing else."""
-        titles = self._text.titles
+        titles = self._names
         places = [i for i, title in enumerate(titles) if title == name]
         places = places or [i for i, title in enumerate(titles) if title.lower() == name.lower()]
         if not places:

@@ -14,6 +14,7 @@ from astropy import units
 from eorml.plumbing.errors import InputError
 
 MOST_BYTES = 200_000_000
+UNDER = " | "  # Joins a title and the entry under it in a row of units.
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eEdD][-+]?\d+)?")
 COMMENT_LINE = re.compile(r"\s*#(?!DIV/0!|N/A|VALUE!|REF!|NUM!|NAME\?|NULL!)")
 BEFORE_COMMENT = re.compile(r'((?:"[^"]*"|[^"])*?)(?:(?<=\d)\s+#|#\s|#$)')  # Not Ant#1.
@@ -37,7 +38,10 @@ class Column:
     def unit_in(self, title: str) -> str | None:
         """What follows the name, or None if the title is another column's."""
         named = re.match(f"(?:{self.names})(?![a-z])", plain(title))
-        return named and spelling(named.string[named.end() :])
+        if named is None:
+            return None
+        spellings = set(map(spelling, named.string[named.end() :].split(UNDER))) - {""}
+        return UNDER.join(spellings)
 
 
 def plain(text: str) -> str:
@@ -131,7 +135,7 @@ class Table:
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
         """(rows, columns) finite values."""
         values = np.array([[_number(cells[c]) for c in columns] for cells in self.rows.values()])
-        if len(bad := np.argwhere(~np.isfinite(values))):
+        if len(bad := np.argwhere(~(np.abs(values) < 1e100))):
             line = list(self.rows)[bad[0, 0]]
             raise InputError(
                 f"{self.path}, line {line}: '{self.rows[line][columns[bad[0, 1]]]}' is not a "
@@ -195,7 +199,7 @@ def _table(path: Path, lines: dict[int, str], columns: Sequence[Column]) -> Tabl
     totals = [line for line, cells in rows.items() if any(map(SUMMARY_ROW.fullmatch, cells))]
     if 0 < len(totals) < len(rows):
         raise InputError(f"{path}, line {totals[0]} sums up other rows; start it with #")
-    titles = [" ".join(aligned[line][i] for line in head).strip() for i in filled if head]
+    titles = [UNDER.join(_filled([aligned[line][i] for line in head])) for i in filled if head]
     notes = [
         text.removeprefix(texts[line - 1]) if line in aligned else text
         for line, text in lines.items()
@@ -237,9 +241,10 @@ def _split(text: str, delimiter: str) -> list[str]:
 def _delimiter(text: str) -> str | None:
     """What parts the numbers of this line, if it has any."""
     counts = {mark: _numeric(_split(text, mark)) for mark in ";\t," if mark in text.strip()}
-    if any(counts.values()):
+    spaced = _numeric(_split(text, " "))
+    if max(counts.values(), default=0) >= min(max(spaced, 1), 2):
         return max(counts, key=counts.__getitem__)
-    return " " if _numeric(_split(text, " ")) else None
+    return " " if spaced else None
 
 
 def _number(cell: str) -> float:
@@ -258,7 +263,7 @@ def _filled(cells: list[str]) -> list[str]:
 def _is_data(cells: list[str], last: list[str]) -> bool:
     """Whether a row is mostly numbers, or is like the last row."""
     numeric, filled = _numeric(cells), len(_filled(cells))
-    return numeric >= max(2, filled / 2) or (
+    return numeric >= min(filled, max(2, filled / 2)) or (
         numeric >= _numeric(last) and filled >= len(_filled(last))
     )
 
@@ -270,7 +275,7 @@ def _header(
     candidates: list[tuple[tuple[int, ...], int, list[str]]] = [((), 0, [])]
     for line, text in above.items():
         words = [word.strip('"') for word in TITLE.findall(" ".join(text.split()))]
-        for titles in (words, *(_split(text, mark) for mark in ";\t," if mark in text)):
+        for titles in (*(_split(text, mark) for mark in ";\t," if mark in text), words):
             fits = len(titles) == len(last) or len(_filled(titles)) == len(_filled(last))
             named = sum(any(c.unit_in(title) is not None for c in columns) for title in titles)
             declared = named >= min(2, len(columns), len(last)) and not _numeric(titles)
@@ -282,11 +287,11 @@ def _header(
 
 
 def _are_units(cells: list[str], last: list[str], known: set[str] | None) -> bool:
-    """Words above the numbers. A comment must also have a `known` unit for each column."""
+    """Words above the numbers, or only dashes. A comment must hold a `known` unit, and line up."""
     words = {spelling(cell) for cell, below in zip(cells, last, strict=False) if _numeric([below])}
     if known is not None:
         return len(cells) == len(last) and bool(words & known) and not _numeric(cells)
-    return any(words) and not _numeric(cells)
+    return (any(words) or not any(map(spelling, cells))) and not _numeric(cells)
 
 
 def _aligned(path: Path, rows: dict[int, list[str]], delimiter: str) -> dict[int, list[str]]:

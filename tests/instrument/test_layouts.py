@@ -49,11 +49,13 @@ def telescope(folder, text, **settings):
         ('"id","X","Y","Z"\n' + rows(ECEF, ",", lambda i: [str(i)]), {}),
         (rows(LONLAT), {"coordinates": "lonlat"}),
         (
-            "name,note,e,n,u\n,,km,km,km\n" + rows(ENU / 1000, ",", lambda i: [f"Ant#{i}", NOTES[i]]),
+            "name,note,e,n,u\n,,km,km,km\n"
+            + rows(ENU / 1000, ",", lambda i: [f"Ant#{i}", NOTES[i]]),
             {"latitude_deg": -30.72},
         ),
         (
-            "name\tnote\te\tn\tu\n\t\tkm\tkm\tkm\n" + rows(ENU / 1000, "\t", lambda i: ["A", NOTES[i]]),
+            "name\tnote\te\tn\tu\n\t\tkm\tkm\tkm\n"
+            + rows(ENU / 1000, "\t", lambda i: ["A", NOTES[i]]),
             {"latitude_deg": -30.72},
         ),
         (
@@ -69,7 +71,21 @@ def telescope(folder, text, **settings):
         ("# coordsys=XYZ\n# x y z\n" + rows(ECEF), {"latitude_deg": -30.7}),
         ("latitude,longitude,height\n" + rows(LONLAT[:, [1, 0, 2]], ", "), {}),
     ],
-    ids=["bare", "pyuvsim", "spreadsheet", "km", "ecef", "quoted", "lonlat", "units row", "tabs", "notes", "casa", "itrf", "latlon"],
+    ids=[
+        "bare",
+        "pyuvsim",
+        "spreadsheet",
+        "km",
+        "ecef",
+        "quoted",
+        "lonlat",
+        "units row",
+        "tabs",
+        "notes",
+        "casa",
+        "itrf",
+        "latlon",
+    ],
 )
 def test_one_array_in_every_form(tmp_path, text, settings):
     read = telescope(tmp_path, text, **settings)
@@ -96,19 +112,25 @@ def test_one_array_in_every_form(tmp_path, text, settings):
         ("east (ft),north (ft)\n1,2\n4,5", {}, "has an unknown unit"),
         ("name,e,n\nA,1,2\nB,4,5\nTotal,5,7", {}, "line 4 sums up other rows"),
         ("e,n\n1,2\n4,5\n7,1\n12,8", {}, "line 5 is a row of totals"),
-        ("name,e,n\nA,n/a,\nB,4,5\nC,5,7", {}, "'e n/a' has an unknown unit"),
+        ("name,e,n\nA,n/a,\nB,4,5\nC,5,7", {}, "'e . n/a' has an unknown unit"),
         ("name,e,n\nA,,\nB,4,5\nC,5,7", {}, "line 2: '' is not a number"),
+        ("e (km),n (km)\nm,m\n1,2\n4,5", {}, "has an unknown unit"),
+        (",2\n4,5\n7,1", {"coordinates": "enu"}, "line 1: '' is not a number"),
         ("e,n\n1,2\n4,5\n1,2", {}, "line 4 repeats"),
         ("e,n\n1,2\n4,1e999", {}, "'1e999' is not a number"),
         ('e,n,note\n1,2,"a\n4,5,b\n7,8,c', {}, "quote on line 2"),
         ("# Positions in km\ne n\n1 2\n4 5", {}, "mentions the unit 'km'"),
         ("e,n,unit\n1,2,ft\n4,5,ft", {}, "mentions the unit 'ft'"),
         ("# north and then east\n1 2\n4 5", {"coordinates": "enu"}, "not a header"),
-        ("name,x,y,z\n" + rows(ECEF - ECEF[0], ",", lambda i: ["A"]), {"coordinates": "enu"}, "slope by 59°"),
+        (
+            "name,x,y,z\n" + rows(ECEF - ECEF[0], ",", lambda i: ["A"]),
+            {"coordinates": "enu"},
+            "slope by 59°",
+        ),
         (rows(ECEF - ECEF[0]), {}, "Earth-centred offsets"),
         ("# coordsys=UTM\n" + rows(ENU), {"coordinates": "enu"}, "coordsys=UTM"),
         ("# coordsys=LOC\n" + rows(ENU), {"coordinates": "lonlat"}, "'enu' columns, not 'lonlat'"),
-        (rows(ECEF), {"latitude_deg": 30.72}, "gives -30.72 for latitude_deg, not 30.72"),
+        (rows(ECEF), {"latitude_deg": 30.72}, "gives -30.7201 for latitude_deg, not 30.72"),
         ("e n diam\n1 2 35\n4 5 35", {"latitude_deg": 0}, "gives 35 for aperture_m, not 14"),
         ("E,N,U (km)\n1,2,3\n4,5,6", {}, "different units"),
     ],
@@ -118,10 +140,15 @@ def test_ambiguous_files_are_refused(tmp_path, text, settings, message):
         telescope(tmp_path, text, **settings)
 
 
-@pytest.mark.parametrize("text", [
-    "200 4000\n100 4000", "SEFD [kJy],Frequency [GHz]\n4,0.1\n4,0.2",
-    "band,note,freq,sefd\n,,MHz,kJy\nlow,,100,4\nhigh,new,200,4",
-])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "200 4000\n100 4000",
+        "freq_ghz, sefd (kJy)\nGHz, kJy\n0.1, 4\n0.2, 4",
+        "SEFD [kJy],Frequency [GHz]\n4,0.1\n4,0.2",
+        "band,note,freq,sefd\n,,MHz,kJy\nlow,,100,4\nhigh,new,200,4",
+    ],
+)
 def test_a_users_sefd_table_sets_the_noise(tmp_path, text):
     (tmp_path / "sefd.txt").write_text(text)
     geometry = white((8, 8, 2), 8.0).geometry

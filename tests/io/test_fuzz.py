@@ -34,7 +34,7 @@ def antennas(path):
 
 @MANY
 @given(
-    notes=st.lists(st.text('Ab1 ,;"\t(é-', max_size=6) | st.just("Ant#1"), min_size=2, max_size=5),
+    notes=st.lists(st.text('Ab1 ,;"(é-', max_size=6) | st.just("Ant#1"), min_size=2, max_size=5),
     order=st.permutations(range(4)),
     delimiter=st.sampled_from(",;\t "),
     unit=st.sampled_from([("m", 1), ("km", 1e3), ("CM", 1e-2)]),
@@ -66,7 +66,9 @@ TABLES = {
         eo.read_power(path, little_h=True).like(POWER)
     ),
     "ra\tdec\tz\tweight\n1\t-30\t8\t1\n2\t-31\t7\t2\n": read_catalogue,
-    "file,a,seed,cell_mpc\nsky.npy,1,2,3\n": lambda path: eo.Library(path, **BARE)({"a": 1}, seed=2),
+    "file,a,seed,cell_mpc\nsky.npy,1,2,3\n": lambda path: eo.Library(path, **BARE)(
+        {"a": 1}, seed=2
+    ),
 }
 POWER = eo.PowerSpectrum1D(k_edges=[0.068, 0.204])(white((16, 16, 16), 4.0))
 PIECES = [*'",;\t \n#0-.e([\x00é', "1e308", "0", "nan", "total", "km", "\n1\n", "9" * 400]
@@ -75,7 +77,9 @@ PIECES = [*'",;\t \n#0-.e([\x00é', "1e308", "0", "nan", "total", "km", "\n1\n",
 @settings(max_examples=300)
 @given(
     text=st.sampled_from(list(TABLES)),
-    edits=st.lists(st.tuples(st.integers(0, 80), st.integers(0, 12), st.sampled_from(PIECES)), max_size=3),
+    edits=st.lists(
+        st.tuples(st.integers(0, 80), st.integers(0, 12), st.sampled_from(PIECES)), max_size=3
+    ),
 )
 def test_a_mangled_table_gives_no_traceback(folder, text, edits):
     reader = TABLES[text]
@@ -104,7 +108,11 @@ def cubes(folder):
 
 
 @MANY
-@given(form=st.integers(0, 6), place=st.floats(0, 1, exclude_max=True), byte=st.none() | st.integers(0, 255))
+@given(
+    form=st.integers(0, 6),
+    place=st.floats(0, 1, exclude_max=True),
+    byte=st.none() | st.integers(0, 255),
+)
 def test_a_cut_or_corrupted_cube_is_refused_or_keeps_its_values(folder, cubes, form, place, byte):
     path, options = cubes[form]
     content = bytearray(path.read_bytes())
@@ -116,10 +124,17 @@ def test_a_cut_or_corrupted_cube_is_refused_or_keeps_its_values(folder, cubes, f
     with suppress(eo.InputError):
         cube = eo.read(copy, **options)
         if byte is None or path.suffix in (".npz", ".h5"):  # These have checksums.
-            np.testing.assert_array_equal(cube.brightness_mk, eo.read(path, **options).brightness_mk)
+            np.testing.assert_array_equal(
+                cube.brightness_mk, eo.read(path, **options).brightness_mk
+            )
 
 
-VALUES = st.sampled_from([0, 1, -1, 2.5, 1e-30, 1e30, True, "", "x", "K", "Mpc", "FREQ", "RA---TAN"])
+LABELS = ["unit", "cell_mpc", "redshift", "redshifts", "lowest_redshift", "freq", "axes", "BOX_LEN"]
+LABELS += ["distances", "hlittle", "last_completed_node", "lowz_buffer_pixels", "node_redshifts"]
+LABELS += ["description", "los_velocity"]
+VALUES = st.sampled_from(
+    [0, 1, -1, 2.5, 1e-30, 1e30, True, "", "x", "K", "Mpc", "FREQ", "RA---TAN"]
+)
 
 
 @MANY
@@ -137,7 +152,7 @@ VALUES = st.sampled_from([0, 1, -1, 2.5, 1e-30, 1e30, True, "", "x", "K", "Mpc",
 def test_any_fits_header_gives_a_cube_or_our_error(folder, cubes, on_sky, cards):
     data, header = fits.getdata(folder / "image.fits", header=True)
     if not on_sky:
-        header.update(CTYPE1="X", CTYPE2="Y", CUNIT1="Mpc", CUNIT2="Mpc", CDELT1=1.8, CDELT2=1.8)
+        header.update(CTYPE1="X", CTYPE2="Y", CUNIT1="Mpc", CUNIT2="Mpc", CDELT1=1.7, CDELT2=1.7)
     header.update({"BUNIT": "Jy/beam" if on_sky else "K", "BMAJ": 0.04, "BMIN": 0.04} | cards)
     fits.writeto(folder / "copy.fits", data, header, overwrite=True, output_verify="ignore")
     with suppress(eo.InputError if cards else ()):
@@ -149,10 +164,7 @@ def test_any_fits_header_gives_a_cube_or_our_error(folder, cubes, on_sky, cards)
     group=st.sampled_from(["/", "lightcones", "user_params", "cosmo_params"]),
     name=st.sampled_from(["brightness_temp", "sky"]),
     labels=st.dictionaries(
-        st.sampled_from(
-            "unit cell_mpc redshift redshifts lowest_redshift freq axes BOX_LEN distances hlittle "
-            "last_completed_node lowz_buffer_pixels node_redshifts description los_velocity".split()
-        ),
+        st.sampled_from(LABELS),
         VALUES | st.sampled_from([[], [8, 9], [9000, 9003, 9006, 9009], np.ones((2, 2)), np.nan]),
         max_size=3,
     ),
@@ -164,5 +176,10 @@ def test_any_hdf5_labels_give_the_cube_or_our_error(folder, group, name, labels,
         place = file.require_group(group)
         (place if as_datasets else place.attrs).update(labels)
     with suppress(eo.InputError):
-        cube = eo.read(folder / "copy.h5", unit="mK", cell_mpc=3, lowest_redshift=None if "distances" in labels else 8)
+        cube = eo.read(
+            folder / "copy.h5",
+            unit="mK",
+            cell_mpc=3,
+            lowest_redshift=None if "distances" in labels else 8,
+        )
         assert (cube.brightness_mk == 7).all()

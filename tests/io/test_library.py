@@ -18,7 +18,13 @@ def library(folder, header="file,a,seed", row=lambda i: f"{i},{i}", shape=(4, 4,
 
 def simulated(folder, sky):
     return eo.simulate(
-        folder, sky, eo.Prior(a=(-0.5, 3.5)), seed=0, workers=1, progress=False, max_failed_fraction=0.5
+        folder,
+        sky,
+        eo.Prior(a=(-0.5, 3.5)),
+        seed=0,
+        workers=1,
+        progress=False,
+        max_failed_fraction=0.5,
     )
 
 
@@ -29,7 +35,9 @@ def test_names_that_differ_by_case_are_different_columns(tmp_path):
     with pytest.raises(eo.InputError, match="needs a column for each of a, A"):
         library(tmp_path).rows("training", ("a", "A"), range(4))
     with pytest.raises(eo.InputError, match="has 2 columns a"):
-        library(tmp_path, "file,a,a,seed", lambda i: f"1,{i},{i}").rows("training", ("a",), range(4))
+        library(tmp_path, "file,a,a,seed", lambda i: f"1,{i},{i}").rows(
+            "training", ("a",), range(4)
+        )
 
 
 def test_its_description_is_the_one_that_stored_campaigns_hold(tmp_path):

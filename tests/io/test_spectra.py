@@ -118,7 +118,9 @@ def test_notes_and_the_headers_of_separate_files_are_used(tmp_path):
     (tmp_path / "k").write_text("k [h/Mpc]\n0.1\n0.2")
     (tmp_path / "p").write_text("# z = 8.5\n# Delta2 [µK^2]\n5e6\n9e6")
     table = eo.read_power(tmp_path / "p", k=tmp_path / "k")
-    np.testing.assert_allclose([table.values, *table.bins.values()], [[5, 9], [0.1 * H, 0.2 * H], [8.5] * 2])
+    np.testing.assert_allclose(
+        [table.values, *table.bins.values()], [[5, 9], [0.1 * H, 0.2 * H], [8.5] * 2]
+    )
     with pytest.raises(eo.InputError, match="gives True for `little_h`"):
         eo.read_power(tmp_path / "p", k=tmp_path / "k", little_h=False)
 
