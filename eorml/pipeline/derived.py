@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from pydantic import ConfigDict
+from pydantic import ConfigDict, StrictFloat
 from torch import Tensor
 
 from eorml.campaign.campaign import Campaign
@@ -19,7 +19,7 @@ class Derived(Record):
     """Any other key is a coordinate on one of the observable's axes, such as `redshift = 7.9`."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, float]
+    __pydantic_extra__: dict[str, StrictFloat]
 
     observable: str
     """Its name among the sky's observables; by default that of this table."""
