@@ -128,7 +128,10 @@ def _cube(file: Path, given: dict[str, Any]) -> Any:
 @app.command()
 @takes(options.METADATA, options.FILTERS, options.APPLYING)
 def summarize(
-    file: CubePath,
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="Cubes, in any form. Several share one start-up."),
+    ],
     kind: Annotated[str, typer.Option(help="A recipe's kind of summary.")] = "power-1d",
     settings: Annotated[
         list[str] | None,
@@ -145,7 +148,10 @@ def summarize(
 
     if out:
         files.require_new(out)
-    text = single.as_csv(single.summarize(_cube(file, given), kind, settings or ()))
+    found = {
+        str(path): single.summarize(_cube(path, given), kind, settings or ()) for path in paths
+    }
+    text = single.as_csv(found if len(paths) > 1 else found[str(paths[0])])
     if out:
         files.write_text(out, text)
     print(f"Wrote {out}." if out else text.rstrip())
@@ -183,7 +189,7 @@ def forecast(
         results = run_forecast(Recipe.load(recipe, overrides or ()), out, started)
     for name, row in results["ranking"].items():
         print(
-            f"{name}: {row['median_gain']:.2f} ± {row['error']:.2f} nats over the prior; "
+            f"{name}: {row['gain_text']} (nats over the prior); "
             f"{row['unconstrained']} points leave a direction unconstrained"
         )
     print(results["verdict"])
@@ -236,8 +242,8 @@ def doctor() -> None:
 
 
 def main() -> None:
-    # Full searches for garbage, among torch's and astropy's objects, slow every command.
-    gc.set_threshold(2000, 10, 100)
+    # Searches for garbage, among torch's and astropy's objects, slow every command.
+    gc.set_threshold(100_000, 10, 100)
     atexit.register(gc.freeze)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors then fill faster.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from eorml.campaign.campaign import bands_of
+from eorml.campaign.steps import steps_for
 from eorml.compression.imnn import require_enough
 from eorml.cube import Cube
-from eorml.diagnostics.forecast import steps_for
 from eorml.geometry import Geometry
 from eorml.pipeline.parts import heading
 from eorml.pipeline.recipe import Recipe
@@ -26,7 +26,7 @@ def rehearse(recipe: Recipe) -> None:
             bands_of(np.array([grid.redshifts]), bands.redshift_edges)
     with within("inference"):
         recipe.inference.require_entries(sum(lengths.values()))
-    if lengths and "fiducial" in recipe.orders:
+    if lengths and "fiducial" in recipe.setups:
         with within("fiducial"):
             recipe.inference.require_fiducial(recipe.fiducial.size, sum(lengths.values()))
 
@@ -76,7 +76,10 @@ def require_fisher(recipe: Recipe, lengths: dict[str, int]) -> None:
         if recipe.sky.size("training") is not None:
             raise InputError("a library has no skies at chosen θ, as a forecast needs")
         steps_for(recipe.prior, settings.steps)
-        count = settings.points * max(settings.skies, 2 * len(recipe.prior) * settings.pairs)
+        pairs = settings.max_pairs or settings.pairs
+        if pairs < settings.pairs:
+            raise InputError(f"max_pairs is below pairs, which is {settings.pairs}; raise it")
+        count = settings.points * max(settings.skies, 2 * len(recipe.prior) * pairs)
         if count > seeds.MAX_INDEX:
             raise InputError(
                 f"that takes {count:,} simulations in one campaign, which holds "

@@ -11,11 +11,11 @@ from torch import Tensor
 from eorml.campaign.campaign import Campaign
 from eorml.pipeline.sections import NeutralFraction
 from eorml.pipeline.toml import within
-from eorml.plumbing.errors import InputError, unknown
+from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Record
 
 
-class Derived(Record):
+class DerivedQuantity(Record):
     """Any other key is a coordinate on one of the observable's axes, such as `redshift = 7.9`."""
 
     model_config = ConfigDict(extra="allow")
@@ -28,10 +28,11 @@ class Derived(Record):
 
     def of(self, campaign: Campaign) -> Tensor:
         """Its value in each of the campaign's simulations."""
-        if not campaign.observables:
-            raise InputError("these skies have no named observables; leave the table out")
         if self.observable not in campaign.observables:
-            raise unknown("observable", self.observable, campaign.observables)
+            raise InputError(
+                f"these skies have no observable '{self.observable}' (they have "
+                f"{', '.join(campaign.observables) or 'none'}); list it in [sky] observables"
+            )
         observable, where = campaign.observables[self.observable], self.model_extra or {}
         values = observable.at(**where).double()
         if missing := [axis for axis in observable.axes if axis not in where]:
@@ -46,11 +47,11 @@ class Derived(Record):
 
 
 @dataclass(frozen=True)
-class Quantities:
+class DerivedSet:
     """A recipe's [neutral_fraction] and [derived] tables."""
 
     neutral_fraction: NeutralFraction | None
-    named: dict[str, Derived]
+    named: dict[str, DerivedQuantity]
 
     @classmethod
     def read(cls, tables: Mapping[str, Any], parameters: Sequence[str]) -> Self:
@@ -64,7 +65,7 @@ class Quantities:
                     raise InputError('write it as { observable = "...", redshift = ... }')
                 if name in parameters or (neutral and name.startswith("neutral_fraction")):
                     raise InputError("that name is taken by [prior] or [neutral_fraction]")
-                named[name] = Derived(**{"observable": name, **table})
+                named[name] = DerivedQuantity(**{"observable": name, **table})
         return cls(neutral, named)
 
     def of(self, campaign: Campaign) -> dict[str, Tensor]:

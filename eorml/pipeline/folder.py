@@ -4,7 +4,6 @@ The answers at the top of the folder are copies or renderings of those products.
 replaced together, and those that they replace move to `earlier/`.
 """
 
-import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from eorml.plumbing import files
+from eorml.plumbing.dependencies import digest
 from eorml.plumbing.errors import InputError, StorageError
-from eorml.plumbing.identity import fingerprint
+from eorml.plumbing.identity import USES, fingerprint
 
 RUN, MANIFEST = "run.json", "campaign.json"
 SKIES, SUMMARIES, LEARNED, FISHER = "skies", "summaries", "learned", "fisher"
@@ -41,7 +41,7 @@ def filed(parent: Path, made_by: Any, prefix: str = "") -> Path:
 
 def _without_uses(description: Any) -> Any:
     if isinstance(description, dict):
-        return {key: _without_uses(value) for key, value in description.items() if key != "uses"}
+        return {key: _without_uses(value) for key, value in description.items() if key != USES}
     return list(map(_without_uses, description)) if isinstance(description, list) else description
 
 
@@ -82,10 +82,7 @@ def claim(out: Path) -> AbstractContextManager[None]:
 def checksums(folder: Path, answers: Sequence[str] = ANSWERS) -> dict[str, str]:
     """Of the answers that a folder holds, by name."""
     found = [path for pattern in answers for path in sorted(folder.glob(pattern)) if path.is_file()]
-    return {
-        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-        for path in found
-    }
+    return {path.relative_to(folder).as_posix(): digest(path.read_bytes()) for path in found}
 
 
 def finished(out: Path, identity: str) -> dict[str, Any] | None:

@@ -20,7 +20,7 @@ from eorml.io.cubes import Metadata, examine, is_cube
 from eorml.io.spectra import read_power
 from eorml.pipeline import folder, parts
 from eorml.pipeline.checks import noise_on
-from eorml.pipeline.derived import Quantities
+from eorml.pipeline.derived import DerivedSet
 from eorml.pipeline.results import Analysis, Observation, answer
 from eorml.pipeline.sections import Mock
 from eorml.pipeline.single import stages_of, unit_doubt
@@ -118,7 +118,7 @@ class _Finished:
             Campaign.open(run / places.get(f"{role} summaries", places[role]))
             for role in ("training", "calibration")
         )
-        derived = Quantities.read(tables, posterior.prior.names)
+        derived = DerivedSet.read(tables, posterior.prior.names)
         samples, seed = Mock(**tables.get("mock", {})).samples, tables.get("seed", 0)
         self.analysis = Analysis(posterior, summaries, derived, training, unseen, samples, seed)
 

@@ -1,5 +1,6 @@
 """The time, memory and disk that a run will need."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -90,13 +91,15 @@ def _simulating_seconds(recipe: Recipe, trials: Trials) -> float:
     """For one worker to make all the campaigns."""
     fresh, shared, per_seed = trials.fresh_s, trials.shared_s, recipe.campaign.per_seed
     total = sum(
-        one.size * (shared if one.per_seed > 1 else fresh) for one in recipe.orders.values()
+        one.size * (shared if one.per_seed > 1 else fresh) for one in recipe.setups.values()
     )
     # The skies round a point share their seeds, as those of a campaign with `per_seed` do.
     again = max(0, shared * per_seed - fresh) / (per_seed - 1) if per_seed > 1 else fresh
     stencils = [(1, imnn.settings.skies, imnn.settings.pairs) for imnn in recipe.imnns.values()]
     if "fisher" in recipe.tables:
-        stencils.append((recipe.fisher.points, recipe.fisher.skies, recipe.fisher.pairs))
+        # Noise may call for more pairs than were asked for, so twice as many are allowed for.
+        pairs = min(2 * recipe.fisher.pairs, recipe.fisher.max_pairs or math.inf)
+        stencils.append((recipe.fisher.points, recipe.fisher.skies, int(pairs)))
     for points, skies, pairs in stencils:
         total += (skies + pairs) * (fresh - again)
         total += points * (skies + 2 * len(recipe.prior) * pairs) * again

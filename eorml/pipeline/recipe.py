@@ -19,7 +19,7 @@ from eorml.forward import ForwardModel
 from eorml.inference.settings import LIKELIHOODS, Training
 from eorml.instrument.foregrounds import Foregrounds
 from eorml.pipeline import parts, sections
-from eorml.pipeline.derived import Quantities
+from eorml.pipeline.derived import DerivedSet
 from eorml.pipeline.parts import SKIES as SKIES
 from eorml.pipeline.parts import STEPS as STEPS
 from eorml.pipeline.parts import SUMMARIES as SUMMARIES
@@ -39,7 +39,7 @@ SMALLEST_MAP = 64  # Fewer cells than this are treated as any other entries.
 
 
 @dataclass(frozen=True)
-class Order:
+class Setup:
     """What one of a run's campaigns simulates."""
 
     sky: Sky
@@ -73,7 +73,7 @@ class Recipe:
         self.measured = self.summaries | {name: one.summary for name, one in self.imnns.items()}
         self.campaign = self._section("campaign", sections.TrainingSet)
         self.inference = self._with_maps(self._section("inference", Training))
-        self.derived = Quantities.read(tables, self.prior.names)
+        self.derived = DerivedSet.read(tables, self.prior.names)
         self.fiducial = self._section("fiducial", sections.Fiducial)
         self.fisher = self._section("fisher", sections.FisherSet)
         self.calibration = self._section("calibration", sections.CalibrationSet)
@@ -82,7 +82,7 @@ class Recipe:
         self.truth = self._point("mock", self.mock.parameters)
         with within("mock"):
             mock = self._mock(simulator)
-        self.orders = self._orders(mock)
+        self.setups = self._setups(mock)
         self.as_json = _as_json(self.tables)
 
     @classmethod
@@ -99,7 +99,7 @@ class Recipe:
 
     @property
     def model(self) -> ForwardModel:
-        return self.orders["training"].model
+        return self.setups["training"].model
 
     @property
     def summary(self) -> Concatenate:
@@ -136,7 +136,7 @@ class Recipe:
                 )
         return self.prior.medians | given
 
-    def _orders(self, mock: Order) -> dict[Role, Order]:
+    def _setups(self, mock: Setup) -> dict[Role, Setup]:
         """The run's campaigns, the quickest first."""
         sky, steps, campaign = self.sky, self.steps, self.campaign
         if campaign.size < 2 * campaign.per_seed:
@@ -144,16 +144,16 @@ class Recipe:
         one_sky = self.inference.mean == "realisation"
         held_out = sky.size("calibration")
         unseen = self.calibration.size if held_out is None else min(self.calibration.size, held_out)
-        orders: dict[Role, Order] = {
+        setups: dict[Role, Setup] = {
             "mock": mock,
-            "training": Order(sky, steps, campaign.size, campaign.per_seed, one_sky=one_sky),
-            "calibration": Order(sky, steps, max(1, unseen)),
+            "training": Setup(sky, steps, campaign.size, campaign.per_seed, one_sky=one_sky),
+            "calibration": Setup(sky, steps, max(1, unseen)),
         }
         if self.inference.method == "classical":
-            orders["fiducial"] = Order(sky, steps, self.fiducial.size, at=self.fiducial_point)
-        return orders
+            setups["fiducial"] = Setup(sky, steps, self.fiducial.size, at=self.fiducial_point)
+        return setups
 
-    def _mock(self, simulator: Record) -> Order:
+    def _mock(self, simulator: Record) -> Setup:
         sky, steps = self.sky, self.steps
         if self.mock.foregrounds:
             steps = {"unmodelled foregrounds": Foregrounds(**self.mock.foregrounds), **steps}
@@ -163,10 +163,10 @@ class Recipe:
             tables = {} if self.mock.engine == "torch" else {"tables": None}
             sky = as_sky(simulator.replace(engine=self.mock.engine, **tables))
         if sky.size("mock") is None:
-            return Order(sky, steps, size=1, at=self.truth)
+            return Setup(sky, steps, size=1, at=self.truth)
         if self.mock.parameters:
             raise InputError("a library's mock is one of its held-out cubes; leave out parameters")
-        return Order(sky, steps, size=1)
+        return Setup(sky, steps, size=1)
 
 
 def _require_tables(tables: Mapping[str, Any]) -> None:

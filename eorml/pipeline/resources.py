@@ -53,8 +53,8 @@ def sky_bytes(recipe: Recipe) -> int:
 
 def worker_bytes(recipe: Recipe) -> float:
     """A worker's peak memory, from the grid's size alone."""
-    orders = recipe.orders["mock"], recipe.orders["training"]
-    simulating = max(order.sky.peak_bytes(recipe.truth, order.per_seed) for order in orders)
+    setups = recipe.setups["mock"], recipe.setups["training"]
+    simulating = max(setup.sky.peak_bytes(recipe.truth, setup.per_seed) for setup in setups)
     return PROCESS_BYTES + OBSERVING_COPIES * sky_bytes(recipe) + simulating
 
 
@@ -75,7 +75,7 @@ def require_memory(recipe: Recipe, workers_here: int) -> None:
 
 
 def disk_bytes(recipe: Recipe, each_sky: float, each_summary: float = 0) -> float:
-    count = sum(order.size for order in recipe.orders.values())
+    count = sum(setup.size for setup in recipe.setups.values())
     kept = count if recipe.campaign.keep_skies else 1
     return kept * (each_sky + ROW_BYTES) + count * (each_summary + ROW_BYTES) + REPORT_BYTES
 

@@ -1,7 +1,5 @@
 """The last stages of a run: testing its posterior, and the answers for an observation."""
 
-import io
-import warnings
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,20 +12,20 @@ from eorml import cosmology
 from eorml.campaign.campaign import Campaign
 from eorml.cube import Cube
 from eorml.diagnostics.assessment import assess
-from eorml.diagnostics.information import information_gain
 from eorml.diagnostics.predictive import predictive_check, replicates
 from eorml.diagnostics.sbc import Calibration
 from eorml.inference.posterior import Posterior
 from eorml.pipeline import folder
-from eorml.pipeline.derived import Quantities
+from eorml.pipeline.derived import DerivedSet
 from eorml.pipeline.forecast import write_ranking
-from eorml.pipeline.stages import Campaigns, Run, Summaries
+from eorml.pipeline.stages import Campaigns, Run, Summaries, contents
 from eorml.plumbing import files
+from eorml.plumbing.dependencies import digest
 from eorml.plumbing.errors import InputError, SamplingError
-from eorml.plumbing.identity import describe, fingerprint
+from eorml.plumbing.identity import fingerprint
 from eorml.protocols import Measurement
 from eorml.report import page
-from eorml.report.labels import latex
+from eorml.report.export import write_getdist
 from eorml.report.posterior_plots import plot_calibration
 from eorml.summaries.combined import After, Concatenate
 
@@ -41,7 +39,7 @@ class Analysis:
 
     posterior: Posterior
     summaries: Summaries
-    derived: Quantities
+    derived: DerivedSet
     training: Campaign
     unseen: Campaign
     samples: int
@@ -70,20 +68,25 @@ def conclude(
     provenance: dict[str, Any],
 ) -> dict[str, Any]:
     """Test the posterior in `file`, infer the mock, and write the answers."""
-    recipe, mock, order = run.recipe, data["mock"], run.recipe.orders["mock"]
+    recipe, mock, setup = run.recipe, data["mock"], run.recipe.setups["mock"]
     posterior = Posterior.load(file, recipe.prior)
     posterior.require_unseen(mock.seeds)
     training, unseen = data["training"], data["calibration"]
     analysis = Analysis(
         posterior, summaries, recipe.derived, training, unseen, recipe.mock.samples, recipe.seed
     )
-    made_by = [file.read_bytes().hex(), unseen.settings, unseen.indices, recipe.calibration.samples]
-    name = f"calibration-{fingerprint([describe(made_by), files.versions()])}.json"
+    made_by = [
+        digest(file.read_bytes()),
+        contents(unseen),
+        recipe.calibration.samples,
+        files.versions(),
+    ]
+    name = f"calibration-{fingerprint(made_by)}.json"
     test = folder.kept(file.with_name(name), "calibration", lambda: _calibrate(run, analysis))
 
     run.say("Inferring the mock")
-    cubes = order.model.stages(mock_sky, seed=int(mock.noise_seeds[0]))
-    stages = dict(zip(["clean sky", *(f"+ {name}" for name in order.steps)], cubes, strict=True))
+    cubes = setup.model.stages(mock_sky, seed=int(mock.noise_seeds[0]))
+    stages = dict(zip(["clean sky", *(f"+ {name}" for name in setup.steps)], cubes, strict=True))
     # The stored values are a worker's, whose rounding does not depend on this process's threads.
     measurement = replace(Concatenate(*summaries.values())(cubes[-1]), values=mock.summaries[0])
     observation = Observation(measurement, stages, recipe.derived.with_parameters(mock)[0])
@@ -111,10 +114,8 @@ def _calibrate(run: Run, analysis: Analysis) -> dict[str, Any]:
     run.say(f"Calibrating on {len(unseen)} test simulations")
     found = assess(
         posterior,
-        unseen.parameters,
-        unseen.summaries,
+        unseen,
         seed=analysis.seed,
-        sky_seeds=unseen.seeds,
         derived=analysis.derived.of(unseen),
         samples=run.recipe.calibration.samples,
     )
@@ -124,7 +125,7 @@ def _calibrate(run: Run, analysis: Analysis) -> dict[str, Any]:
         "log_likelihood": found.log_likelihood,
     }
     results = {
-        "calibration": calibration_results(found.calibration),
+        "calibration": calibration_results(found.calibration) | {"left_out": found.left_out},
         "scores": {name: score._asdict() if score else None for name, score in scores.items()},
         "typical_widths": dict(zip(posterior.names, found.widths.tolist(), strict=True)),
     }
@@ -140,12 +141,11 @@ def answer(
 ) -> dict[str, Any]:
     """Write one observation's posterior and checks, beside what is `known` of the run."""
     posterior, observed = analysis.posterior, observation.measurement.values.cpu()
-    familiarity = familiarity_results(posterior, observed)
-    if observation.doubt:
-        familiarity |= {"unusual": True, "verdict": f"{observation.doubt} {familiarity['verdict']}"}
+    familiarity = familiarity_results(posterior, observation)
     try:
-        with warnings.catch_warnings(action="ignore"):  # The results say it instead.
-            samples = posterior.sample(observed, analysis.samples, seed=analysis.seed)
+        samples, log_prob = posterior.sample_with_density(
+            observed, analysis.samples, seed=analysis.seed
+        )
     except SamplingError as error:
         raise SamplingError(
             familiarity["verdict"] if familiarity["unfamiliar"] else error
@@ -153,9 +153,9 @@ def answer(
     replicated = _replicates(analysis, observation)
     fit = predictive_check(observed, replicated)
     prior = analysis.derived.with_parameters(analysis.training)
-    gain = None
+    log_posterior, gain = log_prob(samples), None
     if not familiarity["unfamiliar"]:
-        gain = float(information_gain(samples[:, : len(posterior.prior)], posterior.prior))
+        gain = float((log_posterior - posterior.log_prior(samples)).mean())
     content = {
         "observation": familiarity | {"information_gain": gain},
         "parameters": constraints(samples, prior, observation.truth, known["typical_widths"]),
@@ -178,7 +178,7 @@ def answer(
         replicated=replicated,
         **pictures,
     )
-    write_getdist(out / folder.SAMPLES, posterior, samples, observed)
+    write_getdist(out / folder.SAMPLES, samples, posterior, log_posterior)
     files.write_text(out / folder.REPORT, html)
     files.write_json(out / folder.RESULTS, "results", content | {"files": folder.checksums(out)})
     return files.read_json(out / folder.RESULTS, "results")
@@ -223,26 +223,14 @@ def _sky_results(sky: Cube) -> dict[str, Any]:
     }
 
 
-def familiarity_results(posterior: Posterior, observed: Tensor) -> dict[str, Any]:
-    found = posterior.familiarity(observed)
-    isolation, p_value = float(found.isolation), float(found.p_value)
-    verdict = f"The observation is like the simulations, {p_value:.1%} of which are as isolated."
-    if found.unusual:
-        verdict = (
-            f"The observation is more isolated than {1 - p_value:.2%} of the simulations. That may "
-            "be chance, but faint residual foregrounds look the same, and can bias the posterior."
-        )
-    if found.unfamiliar:
-        verdict = (
-            "The observation is unlike every simulation; look for residual foregrounds, other "
-            "units or bins, or too narrow a prior."
-        )
+def familiarity_results(posterior: Posterior, observation: Observation) -> dict[str, Any]:
+    found = posterior.familiarity(observation.measurement.values)
     return {
         "unfamiliar": bool(found.unfamiliar),
-        "unusual": bool(found.unusual),
-        "verdict": verdict,
-        "isolation": isolation if np.isfinite(isolation) else None,
-        "p_value": p_value,
+        "unusual": bool(found.unusual or observation.doubt),
+        "verdict": observation.doubt or found.verdict,
+        "isolation": float(found.isolation) if found.isolation.isfinite() else None,
+        "p_value": float(found.p_value),
     }
 
 
@@ -290,21 +278,3 @@ def campaign_results(campaign: Campaign) -> dict[str, Any]:
         "causes": dict(campaign.causes().most_common()),
         "failures": [asdict(failure) for failure in campaign.failures],
     }
-
-
-def write_getdist(root: Path, posterior: Posterior, samples: Tensor, observed: Tensor) -> None:
-    """Write `root`.txt, .paramnames and .ranges, which `getdist.loadMCSamples(root)` opens."""
-    prior, log_density = posterior.prior, posterior.log_prob(samples, observed)
-    table, columns = io.StringIO(), [np.ones(len(samples)), -log_density.numpy(), samples.numpy()]
-    header = " ".join(["weight", "minuslogpost", *posterior.names])
-    np.savetxt(table, np.column_stack(columns), fmt="%.9g", header=header)
-    files.write_text(root.with_suffix(".txt"), table.getvalue())
-    names = "".join(
-        f"{name}{'*' * (name in posterior.derived)} {latex(name)}\n" for name in posterior.names
-    )
-    files.write_text(root.with_suffix(".paramnames"), names)
-    ranges = "".join(
-        " ".join([name, *(repr(bound) if np.isfinite(bound) else "N" for bound in bounds)]) + "\n"
-        for name, bounds in prior.bounds.items()
-    )
-    files.write_text(root.with_suffix(".ranges"), ranges)

@@ -12,7 +12,7 @@ from eorml.pipeline.recipe import Recipe
 from eorml.pipeline.stages import Run
 from eorml.plumbing import files
 from eorml.plumbing.errors import unknown
-from eorml.plumbing.identity import describe, fingerprint
+from eorml.plumbing.identity import fingerprint
 
 STAGES = ("simulate", "summarize", "train", "report")
 
@@ -49,15 +49,15 @@ def _stages(run: Run, until: str) -> dict[str, Any] | None:
     stages.record(run, recipe.summaries)
     mock = stages.simulate_mock(run)
     if until == "simulate" and recipe.campaign.keep_skies:
-        for role in recipe.orders:
+        for role in recipe.setups:
             stages.simulate_skies(run, role)
         return None
 
     summaries = stages.train_summaries(run)
     campaigns = stages.record(run, summaries)  # Summaries are filed under their IMNNs' weights.
-    data = {role: stages.summarise(run, role, summaries, mock) for role in recipe.orders}
+    data = {role: stages.summarise(run, role, summaries, mock) for role in recipe.setups}
     ranking = rank(run, summaries) if "fisher" in recipe.tables else None
-    rows = {role: [one.settings, describe(one.indices)] for role, one in data.items()}
+    rows = [stages.contents(campaign) for campaign in data.values()]
     identity = fingerprint([recipe.as_json, campaigns, rows, ranking, files.versions()])
     if results := folder.finished(run.out, identity):
         return results

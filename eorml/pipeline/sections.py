@@ -66,8 +66,10 @@ class FisherSet(Record):
     """At each point, for the covariance. Use twice the longest summary's entries, or more."""
     pairs: Annotated[int, Field(ge=3, le=10**6)] = 50
     """Of skies at each point, for each parameter's derivative."""
+    max_pairs: Annotated[int, Field(ge=3, le=10**6)] | None = None
+    """Pairs are doubled, up to this, while their noise hides a gain; by default 4 × `pairs`."""
     steps: dict[str, Positive] = Field(default_factory=dict)
-    """Half of each central difference; by default a sixth of the prior's standard deviation."""
+    """Half of each central difference; by default at most a sixth of the prior's deviation."""
     combinations: list[Annotated[list[str], Field(min_length=1)]] = Field(default_factory=list)
     """Names of [summary.NAME] tables to rank together, besides each alone."""
 

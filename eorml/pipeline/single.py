@@ -102,17 +102,27 @@ def summarize(cube: Cube, kind: str, settings: Sequence[str]) -> Measurement:
     return KINDS[kind](**given)(cube)
 
 
-def as_csv(measurement: Measurement) -> str:
-    """A row for each entry. `infer` reads those of power spectra back."""
-    summary, title = measurement.summary, "value"
-    if summary.kind in ("power-1d", "power-2d"):
-        title = "Delta2 [mK^2]" if getattr(summary, "dimensionless", False) else "P [mK^2 Mpc^3]"
-    bins = {n: column for n, column in measurement.bins.items() if not n.endswith("_bin")}
-    columns = {TITLES.get(n, n): column for n, column in bins.items()} | {title: measurement.values}
+def as_csv(measured: Measurement | dict[str, Measurement]) -> str:
+    """A row for each entry, with the `file` if there are several. `infer` reads spectra back."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(columns)
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    writer.writerows([f"{v:.8g}" if isinstance(v, float) else v for v in row] for row in rows)
+    for file, measurement in measured.items() if isinstance(measured, dict) else [("", measured)]:
+        summary, title = measurement.summary, "value"
+        if summary.kind in ("power-1d", "power-2d"):
+            title = (
+                "Delta2 [mK^2]" if getattr(summary, "dimensionless", False) else "P [mK^2 Mpc^3]"
+            )
+        bins = {
+            TITLES.get(n, n): one for n, one in measurement.bins.items() if not n.endswith("_bin")
+        }
+        columns = {name: one.tolist() for name, one in (bins | {title: measurement.values}).items()}
+        if file:
+            columns = {"file": [file] * len(measurement.values), **columns}
+        if not text.tell():
+            writer.writerow(columns)
+        for row in zip(*columns.values(), strict=True):
+            writer.writerow(
+                [f"{value:.8g}" if isinstance(value, float) else value for value in row]
+            )
     return text.getvalue()
 
 

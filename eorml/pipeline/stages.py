@@ -10,11 +10,10 @@ from eorml.campaign.design import PriorDraws, Role
 from eorml.campaign.job import sky_settings
 from eorml.campaign.resume import require_same
 from eorml.campaign.run import simulate
-from eorml.campaign.stencil import simulate_differences
+from eorml.campaign.steps import steps_for
 from eorml.campaign.workers import Workers
 from eorml.compression.compressor import Compressor
-from eorml.compression.imnn import train_imnn
-from eorml.diagnostics.forecast import steps_for
+from eorml.compression.imnn import simulate_and_train_imnn
 from eorml.pipeline import folder
 from eorml.pipeline.parts import Untrained, heading
 from eorml.pipeline.recipe import Recipe
@@ -50,15 +49,15 @@ class Run:
         return own | self.recipe.campaign.limits
 
     def skies_folder(self, role: Role) -> Path:
-        recipe, order = self.recipe, self.recipe.orders[role]
-        if order.at is None:
-            return self.out / folder.SKIES / ("realisation" if order.one_sky else role)
-        made_by = [order.sky, order.at, recipe.prior, recipe.seed]
+        recipe, setup = self.recipe, self.recipe.setups[role]
+        if setup.at is None:
+            return self.out / folder.SKIES / ("realisation" if setup.one_sky else role)
+        made_by = [setup.sky, setup.at, recipe.prior, recipe.seed]
         return folder.filed(self.out / folder.SKIES, describe(made_by), prefix=f"{role}-")
 
     def summaries_folder(self, role: Role, summaries: Summaries) -> Path:
-        order = self.recipe.orders[role]
-        made_by = [describe(order.steps), describe(Concatenate(*summaries.values()))]
+        setup = self.recipe.setups[role]
+        made_by = [describe(setup.steps), describe(Concatenate(*summaries.values()))]
         parent = self.out / folder.SUMMARIES
         if self.recipe.campaign.keep_skies:  # What `filed` takes on trust is cheap to make again.
             return parent / fingerprint(made_by) / self.skies_folder(role).name
@@ -74,7 +73,7 @@ def record(run: Run, summaries: Summaries) -> dict[str, str]:
     if earlier and any(any(run.out.glob(f"**/{n}/*.h5")) for n in ("training", "realisation")):
         require_same(run.out, earlier["skies"], skies)
     places: dict[str, Path] = {}
-    for role in [role for role in recipe.orders if role != "mock"]:
+    for role in [role for role in recipe.setups if role != "mock"]:
         if recipe.campaign.keep_skies:
             places[role] = run.skies_folder(role)
             places[f"{role} summaries"] = run.summaries_folder(role, summaries)
@@ -123,7 +122,7 @@ def summarise(run: Run, role: Role, summaries: Summaries, mock: Campaign) -> Cam
 def _needs_no_skies(run: Run, role: Role, summaries: Path) -> bool:
     """Skies that were deleted to save space are not simulated again for finished summaries."""
     size = folder.stored(summaries / folder.MANIFEST, "campaign").get("size", 0)
-    return not run.skies_folder(role).exists() and size >= run.recipe.orders[role].size
+    return not run.skies_folder(role).exists() and size >= run.recipe.setups[role].size
 
 
 def train_posterior(run: Run, data: Campaigns) -> Path:
@@ -131,57 +130,50 @@ def train_posterior(run: Run, data: Campaigns) -> Path:
     from eorml.inference.fit import fit_posterior
 
     recipe, training, fiducial = run.recipe, data["training"], data.get("fiducial")
-    derived, settings = recipe.derived.of(training), recipe.inference.model_dump(exclude={"device"})
-    trained_for = training.settings | {"size": training.size}
-    trained_for["neutral_fraction"] = describe(recipe.derived.neutral_fraction)
-    if recipe.derived.named:
+    settings = recipe.inference.model_dump(exclude={"device"})
+    made_by = [describe(recipe.derived), settings, files.REVISION]
+    made_by += [contents(campaign) for campaign in (training, fiducial) if campaign]
+    path = run.out / folder.POSTERIORS / fingerprint(made_by) / folder.POSTERIOR
+    if not folder.intact(path, "posterior"):
+        run.say(f"Training on {len(training)} simulations")
+        trained_for = {"neutral_fraction": describe(recipe.derived.neutral_fraction)}
         trained_for["derived"] = describe(recipe.derived.named)
-    if fiducial:
-        trained_for["fiducial"] = {"at": recipe.fiducial_point, "size": fiducial.size}
-    # Simulations that ran out of time may succeed in a later attempt.
-    failed = [failure.index for one in (training, fiducial) if one for failure in one.failures]
-    if failed:
-        trained_for["failed"] = fingerprint(failed)
-    path = (
-        run.out
-        / folder.POSTERIORS
-        / fingerprint([trained_for, settings, files.REVISION])
-        / folder.POSTERIOR
-    )
-    if folder.intact(path, "posterior"):
-        return path
-    run.say(f"Training on {len(training)} simulations")
-    fit_posterior(
-        recipe.prior,
-        training.parameters,
-        training.summaries,
-        seed=recipe.seed,
-        sky_seeds=training.seeds,
-        derived=derived,
-        fiducial=fiducial.summaries if fiducial else None,
-        trained_for=trained_for,
-        **recipe.inference.model_dump(),
-    ).save(path)
+        if fiducial:
+            trained_for["fiducial"] = {"at": recipe.fiducial_point, "size": fiducial.size}
+        fit_posterior(
+            training,
+            prior=recipe.prior,
+            seed=recipe.seed,
+            derived=recipe.derived.of(training),
+            fiducial=fiducial,
+            trained_for=trained_for,
+            **recipe.inference.model_dump(),
+        ).save(path)
     return path
+
+
+def contents(campaign: Campaign) -> list[Any]:
+    """What decides its rows. A simulation that ran out of time may succeed in a later attempt."""
+    return [campaign.settings, campaign.size, describe(campaign.indices)]
 
 
 def _campaign(
     run: Run, role: Role, place: Path, summary: Summary | None = None, skies: Campaign | None = None
 ) -> Campaign:
-    order = run.recipe.orders[role]
-    settings = run.shared | {"size": order.size, "per_seed": order.per_seed}
+    setup = run.recipe.setups[role]
+    settings = run.shared | {"size": setup.size, "per_seed": setup.per_seed}
     if role == "mock":
         settings["max_failed_fraction"] = 0
     try:
         return simulate(
             place,
-            order.model,
+            setup.model,
             run.recipe.prior,
             summary=summary,
             skies=skies,
             role=role,
-            at=order.at,
-            one_sky=order.one_sky,
+            at=setup.at,
+            one_sky=setup.one_sky,
             **settings,
         )
     except SimulationError as error:
@@ -190,33 +182,28 @@ def _campaign(
 
 def _imnn(run: Run, untrained: Untrained) -> Compressor:
     recipe, settings, summary = run.recipe, untrained.settings, untrained.summary
-    at, steps = recipe.fiducial_point, steps_for(recipe.prior, recipe.fisher.steps)
+    at, given = recipe.fiducial_point, recipe.fisher.steps
     made_by = [recipe.sky, recipe.steps, summary, at, recipe.seed]
     place = folder.filed(run.out / folder.LEARNED, describe(made_by))
-    path = place / f"imnn-{fingerprint([steps, settings.model_dump(exclude={'of'})])}.h5"
-    checkpoint = path.with_suffix(".checkpoint.h5")
+    sizes = [steps_for(recipe.prior, given, at), settings.model_dump(exclude={"of"})]
+    path = place / f"imnn-{fingerprint(sizes)}.h5"
     if not folder.intact(path, "compressor"):
-        if not folder.intact(checkpoint, "checkpoint"):
-            checkpoint.unlink(missing_ok=True)
-        sizes = {"skies": settings.skies, "pairs": settings.pairs}
-        stencil = simulate_differences(
+        for checkpoint in place.glob("*.checkpoint.h5"):
+            if not folder.intact(checkpoint, "checkpoint"):
+                checkpoint.unlink()
+        training = {"steps": settings.training_steps, "width": settings.width}
+        network = simulate_and_train_imnn(
             place,
             recipe.model,
             summary,
+            recipe.prior,
             at=at,
-            steps=steps,
-            for_training=True,
-            **sizes,
+            steps=given,
+            skies=settings.skies,
+            pairs=settings.pairs,
+            training=training | {"device": recipe.inference.device},
             **run.shared,
         )
-        train_imnn(
-            stencil.of(),
-            seed=recipe.seed,
-            steps=settings.training_steps,
-            width=settings.width,
-            device=recipe.inference.device,
-            checkpoint=checkpoint,
-            progress=run.progress,
-        ).save(path)
-        checkpoint.unlink(missing_ok=True)
+        assert network, "only the root runs the stages"
+        network.save(path)
     return Compressor.load(path, summary)
