@@ -1,5 +1,6 @@
 """What a recipe infers along with θ: neutral fractions, and a sky's named observables."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,6 +15,8 @@ from eorml.pipeline.toml import within
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Record
 
+NEUTRAL = r"neutral_fraction(_z[\d.]+_[\d.]+)?"
+
 
 class DerivedQuantity(Record):
     """Any other key is a coordinate on one of the observable's axes, such as `redshift = 7.9`."""
@@ -24,7 +27,7 @@ class DerivedQuantity(Record):
     observable: str
     """Its name among the sky's observables; by default that of this table."""
     log10: bool = False
-    """True infers its logarithm, which suits a quantity that spans decades."""
+    """True infers its logarithm, whose name then starts with `log10_`."""
 
     def of(self, campaign: Campaign) -> Tensor:
         """Its value in each of the campaign's simulations."""
@@ -63,9 +66,11 @@ class DerivedSet:
             with within(f"derived.{name}"):
                 if not isinstance(table, dict):
                     raise InputError('write it as { observable = "...", redshift = ... }')
-                if name in parameters or (neutral and name.startswith("neutral_fraction")):
-                    raise InputError("that name is taken by [prior] or [neutral_fraction]")
-                named[name] = DerivedQuantity(**{"observable": name, **table})
+                quantity = DerivedQuantity(**{"observable": name, **table})
+                shown = f"log10_{name.removeprefix('log10_')}" if quantity.log10 else name
+                if shown in (*parameters, *named) or (neutral and re.fullmatch(NEUTRAL, shown)):
+                    raise InputError(f"the name {shown} is already taken; choose another")
+                named[shown] = quantity
         return cls(neutral, named)
 
     def of(self, campaign: Campaign) -> dict[str, Tensor]:

@@ -121,7 +121,7 @@ def as_csv(measured: Measurement | dict[str, Measurement]) -> str:
             writer.writerow(columns)
         for row in zip(*columns.values(), strict=True):
             writer.writerow(
-                [f"{value:.8g}" if isinstance(value, float) else value for value in row]
+                [f"{value:.9g}" if isinstance(value, float) else value for value in row]
             )
     return text.getvalue()
 

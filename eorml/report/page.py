@@ -84,6 +84,6 @@ def _split(measurement: Measurement, band: np.ndarray) -> list[tuple[Measurement
 def picture(figure: Figure) -> Picture:
     """A figure as JSON values, which a run can keep."""
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=130, bbox_inches="tight")
+    figure.savefig(image, format="png", dpi=130)
     data = base64.b64encode(image.getvalue()).decode()
     return {"png": data, "width": int(85 * figure.get_figwidth())}

@@ -5,8 +5,10 @@ import shutil
 import numpy as np
 import pytest
 from support import command
+from typer.testing import CliRunner
 
 import eorml as eo
+from eorml.cli.commands import app
 
 BARE = {"cell_mpc": 4.0, "redshifts": 8.0, "unit": "mK"}
 RECIPE = """
@@ -26,7 +28,7 @@ def sky(amplitude, seed):
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory, pool):
+def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
     (folder / "cubes").mkdir()
     lines = ["Runs of 2026", "File;AMPLITUDE;Seed"]
@@ -35,7 +37,7 @@ def home(tmp_path_factory, pool):
         lines.append(f"run {index}.npy;{amplitude};{index % 200}")
     (folder / "cubes/index.csv").write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
     (folder / "recipe.toml").write_text(RECIPE)
-    eo.run(folder / "recipe.toml", folder / "run", workers=pool, progress=False)
+    eo.run(folder / "recipe.toml", folder / "run", workers=1, progress=False)
     return folder
 
 
@@ -77,7 +79,7 @@ def test_a_cube_and_its_table_give_one_posterior(home):
         eo.infer(home / "run", other)
 
 
-def test_a_namesake_does_not_overwrite_an_observation(home):
+def test_a_namesake_does_not_overwrite_an_observation(home, blank_reports):
     for folder in ("first", "second"):
         (home / folder).mkdir()
         np.save(home / folder / "same.npy", sky(2, 998))
@@ -91,7 +93,7 @@ def test_a_namesake_does_not_overwrite_an_observation(home):
     )
 
 
-def test_data_that_have_not_had_the_wedge_cannot_claim_it(home):
+def test_data_that_have_not_had_the_wedge_cannot_claim_it(home, blank_reports):
     smooth = sky(2, 997)[..., :1] + sky(0.5, 996)
     np.save(home / "smooth.npy", smooth)
     with pytest.raises(eo.InputError, match="lies inside the wedge"):
@@ -106,3 +108,62 @@ def test_a_rewritten_cube_is_a_change_and_a_copied_library_is_not(home, tmp_path
     assert eo.Library(tmp_path / "cubes/index.csv", **BARE).describe() == original
     np.save(tmp_path / "cubes/run 7.npy", sky(5, 7))
     assert eo.Library(tmp_path / "cubes/index.csv", **BARE).describe() != original
+
+
+def test_one_spectrum_is_one_observation_however_it_is_tabulated(home, blank_reports, tmp_path):
+    power = eo.PowerSpectrum1D(k_edges=[0.1, 0.5, 0.8, 1.4])
+    cube = eo.Wedge(angle_deg=30)(eo.Cube(sky(2, 995), 4, 8))
+    k, delta2, h = power(cube).k.numpy(), power(cube).values.numpy(), cube.cosmology.h
+    tables = {
+        "k [1/Mpc], Delta2 [mK^2]": [k, delta2],
+        "Delta2 [K^2], k [h/Mpc]": [delta2[::-1] / 1e6, k[::-1] / h],
+        "k_min [1/Mpc], k_max [1/Mpc], Delta2 [mK^2]": [[0.1, 0.5, 0.8], [0.5, 0.8, 1.4], delta2],
+        "k [1/Mpc], Delta2 [mK^2], sigma [mK^2]": [k, delta2, delta2 / 10],
+    }
+    found = [eo.infer(home / "run", cube)["data"]]
+    for header, columns in tables.items():
+        np.savetxt(
+            tmp_path / "p.csv", np.transpose(columns), "%.9g", ",", header=header, comments=""
+        )
+        found.append(eo.infer(home / "run", tmp_path / "p.csv")["data"])
+    assert len({one["fingerprint"] for one in found}) == 1
+
+    np.savetxt(
+        tmp_path / "p.csv", np.transpose([k, delta2, 5 * delta2]), "%.9g", ",", header=header
+    )
+    with pytest.raises(eo.InputError, match="times the scatter of this run"):
+        eo.infer(home / "run", tmp_path / "p.csv")
+
+
+def test_kelvin_that_are_called_millikelvin_are_noticed(home, blank_reports, tmp_path):
+    np.save(tmp_path / "kelvin.npy", sky(2, 994) / 1000)
+    found = eo.infer(
+        home / "run", tmp_path / "kelvin.npy", out=tmp_path / "o", state="clean", **BARE
+    )
+    assert found["observation"]["unusual"] and "probably K" in found["observation"]["verdict"]
+
+    def summarize(name, unit):
+        words = [str(tmp_path / name), "--cell-mpc", "4", "--redshift", "8", "--unit", unit]
+        assert CliRunner().invoke(app, ["summarize", *words]).exit_code == 0
+
+    np.save(tmp_path / "millikelvin.npy", sky(2, 994))
+    with pytest.warns(UserWarning) as said:
+        for name in ("kelvin.npy", "millikelvin.npy"):
+            summarize(name, "mK")
+            summarize(name, "K")
+    assert [str(one.message).split()[-1] for one in said] == ["K.", "mK."]
+
+
+def test_summarize_takes_several_files_and_every_setting_of_the_wedge(tmp_path):
+    paths = [tmp_path / "a.npy", tmp_path / "b.npy"]
+    for seed, path in enumerate(paths):
+        np.save(path, sky(2, seed))
+    options = "--cell-mpc 4 --redshift 8 --unit mK --fov-deg 10 --buffer-k 0.1 --min-k-par 0.25"
+    words = [*map(str, paths), *options.split(), "--apply", "--set", "k_edges=[0.1, 1]"]
+    header, *rows = CliRunner().invoke(app, ["summarize", *words]).stdout.splitlines()
+    wedge = eo.Wedge(fov_deg=10, buffer_k=0.1, min_k_par=0.25)
+    assert header.startswith("file,k")
+    for path, row in zip(paths, rows, strict=True):
+        expected = eo.PowerSpectrum1D(k_edges=[0.1, 1])(wedge(eo.read(path, **BARE)))
+        assert row.startswith(f"{path},")
+        assert float(row.split(",")[-1]) == pytest.approx(float(expected.values))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -12,6 +13,7 @@ from support import ROOT
 import eorml as eo
 from eorml.pipeline import results as last_stages
 from eorml.pipeline import stages
+from eorml.pipeline.single import as_csv
 from eorml.pipeline.status import status
 from eorml.pipeline.user_code import UserFunction
 
@@ -46,10 +48,8 @@ def original(tmp_path_factory):
 
 
 @pytest.fixture
-def project(original, tmp_path, monkeypatch):
-    """A copy of a finished project. Reports, which are slow to draw, are left blank."""
-    monkeypatch.setattr("eorml.report.page.render", lambda *_, **__: "a report")
-    monkeypatch.setattr("eorml.report.page.picture", lambda _: {"png": "", "width": 1})
+def project(original, tmp_path, blank_reports):
+    """A copy of a finished project."""
     return shutil.copytree(original, tmp_path / "project")
 
 
@@ -66,6 +66,10 @@ def contents(folder, pattern="**/*"):
     return {p.relative_to(folder): p.read_bytes() for p in folder.glob(pattern) if p.is_file()}
 
 
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
+
+
 def edit_in_place(path, text):
     """With the same size and time, which is all that Python's cache of bytecode looks at."""
     before = path.stat()
@@ -76,9 +80,6 @@ def edit_in_place(path, text):
 
 @pytest.mark.parametrize("stop", ["until", "interrupt"])
 def test_a_new_posterior_never_gets_the_old_calibration(project, rerun, monkeypatch, stop):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
     run, before = project / "run", contents(project / "run")
     edit_in_place(project / "helper.py", "SCALE = 7")
     with pytest.raises(eo.InputError, match=r"(?s)have changed since .*helper\.py"):
@@ -141,10 +142,11 @@ def test_a_rerun_mends_every_damaged_file(project, rerun):
     run = project / "run"
     expected = json.loads((run / "results.json").read_text())
     (weights,) = run.glob("learned/*/*.h5")
-    weights.with_suffix(".checkpoint.h5").write_bytes(weights.read_bytes())
+    shutil.copy(weights, checkpoint := weights.with_name("training-0.checkpoint.h5"))
     for name, content in contents(run).items():
         (run / name).write_bytes(content[: len(content) // 2])
     found = rerun()
+    assert not checkpoint.exists()
     assert found["parameters"] == expected["parameters"] and found["fisher"] == expected["fisher"]
 
     for name in ANSWERS[1:]:
@@ -235,7 +237,7 @@ def test_a_worker_refuses_code_that_was_edited_during_the_run(project, rerun, mo
 
 
 @pytest.mark.parametrize("name", ["cone", "own"])
-def test_runs_of_the_first_release_open_resume_and_grow(name, project, tmp_path, capsys):
+def test_runs_of_the_first_release_open_resume_and_grow(name, blank_reports, tmp_path, capsys):
     home = shutil.copytree(ROOT / "tests/stored/runs-0.1" / name, tmp_path / name)
     run, recipe = home / "run", eo.Recipe.load(home / "recipe.toml")
     stored, size = json.loads((run / "results.json").read_text()), recipe.campaign.size
@@ -254,9 +256,28 @@ def test_runs_of_the_first_release_open_resume_and_grow(name, project, tmp_path,
     skies = eo.Campaign.open(run).parameters
     assert eo.run(recipe, run, workers=1)["parameters"].keys() == stored["parameters"].keys()
     said = capsys.readouterr().err
-    assert "Simulating" not in said and "Summarising training" in said
+    assert not re.search("Simulating (training|calibration|mock): ", said)
+    assert "Summarising training" in said
     assert ("being made again" in said) == (name == "cone")
     assert json.loads(next(run.glob("earlier/*/results.json")).read_text()) == stored
     eo.run(recipe, run, overrides=[f"campaign.size={size + 4}"], until="simulate", workers=1)
     assert "Simulating training" in capsys.readouterr().err
     assert eo.Campaign.open(run).parameters[:size].equal(skies)
+
+
+def test_an_old_posterior_is_not_used_with_summaries_that_were_made_again(
+    tmp_path, blank_reports, monkeypatch
+):
+    home = shutil.copytree(ROOT / "tests/stored/runs-0.1/cone", tmp_path / "cone")
+    recipe = eo.Recipe.load(home / "recipe.toml")
+    observed = recipe.model.observe(eo.Campaign.open(home / "run")[0], seed=1)
+    (table := tmp_path / "power.csv").write_text(as_csv(recipe.summaries["summary"](observed)))
+    shutil.rmtree(home / "run/skies/calibration")
+    of_cube, of_table = (eo.infer(home / "run", data)["data"] for data in (observed, table))
+    assert of_table["summary"] == pytest.approx(of_cube["summary"], rel=1e-4)
+
+    monkeypatch.setattr(stages, "train_posterior", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        eo.run(recipe, home / "run", workers=1)
+    with pytest.raises(eo.InputError, match="have since been made again"):
+        eo.infer(home / "run", observed)

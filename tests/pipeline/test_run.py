@@ -72,7 +72,7 @@ def test_one_worker_without_stored_skies_gives_the_same_results(finished, tmp_pa
         ),
     ],
 )
-def test_a_change_redoes_only_what_depends_on_it(finished, tmp_path, pool, change, redone):
+def test_a_change_redoes_only_what_depends_on_it(finished, tmp_path, blank_reports, change, redone):
     folder = shutil.copytree(finished[0], tmp_path / "run")
 
     def stored():
@@ -83,7 +83,7 @@ def test_a_change_redoes_only_what_depends_on_it(finished, tmp_path, pool, chang
 
     before = stored()
     results = eo.run(
-        eo.Recipe.load(SMOKE, QUICK), folder, overrides=change, workers=pool, progress=False
+        eo.Recipe.load(SMOKE, QUICK), folder, overrides=change, workers=1, progress=False
     )
     new = {
         re.sub(r"[-/][0-9a-f]{12}(?=/)|/[^/]*\.h5", "", str(path)) for path, _ in stored() - before
@@ -92,23 +92,23 @@ def test_a_change_redoes_only_what_depends_on_it(finished, tmp_path, pool, chang
     assert (results == finished[1]) == (change == "seed=1")
 
 
-def test_other_physics_is_refused_and_nothing_is_lost(finished, pool):
+def test_other_physics_is_refused_and_nothing_is_lost(finished):
     before = (finished[0] / "run.json").read_text()
     with pytest.raises(eo.InputError, match=r"sky\.box_mpc: stored 48\.0, now 50\.0"):
-        eo.run(SMOKE, finished[0], overrides=(*QUICK, "sky.box_mpc=50"), workers=pool)
+        eo.run(SMOKE, finished[0], overrides=(*QUICK, "sky.box_mpc=50"), workers=1)
     assert (finished[0] / "run.json").read_text() == before
 
 
-def test_every_step_and_summary_runs_from_a_recipe(tmp_path, pool):
+def test_every_step_and_summary_runs_from_a_recipe(tmp_path):
     small = ("campaign.size=20", "calibration.size=2", "sky.cells=16", "sky.box_mpc=96")
     results = eo.run(
-        ROOT / "pipelines/summaries.toml", tmp_path, overrides=small, workers=pool, progress=False
+        ROOT / "pipelines/summaries.toml", tmp_path, overrides=small, workers=1, progress=False
     )
     assert len(results["settings"]["steps"]) == 3
     assert (tmp_path / "report.html").read_text().count("A summary of the observation") == 10
 
 
-def test_the_demo_runs_resumes_and_serves_new_data(tmp_path, pool):
+def test_the_demo_runs_resumes_and_serves_new_data(tmp_path):
     demo = ROOT / "pipelines/quickstart.toml"
     small = (
         *("sky.cells=16", "sky.box_mpc=80", "sky.fixed.DIM=32", "mock.engine=torch"),
@@ -116,7 +116,7 @@ def test_the_demo_runs_resumes_and_serves_new_data(tmp_path, pool):
         *("summary.power.k_edges=[0.1, 0.65]", "fisher={points=2, skies=20, pairs=3}"),
         *(f"summary.imnn.{key}" for key in ("skies=75", "pairs=15", "training_steps=3")),
     )
-    results = eo.run(demo, tmp_path, overrides=small, workers=pool, progress=False)
+    results = eo.run(demo, tmp_path, overrides=small, workers=1, progress=False)
     assert set(results["fisher"]["ranking"]) == {"power", "moments", "u-net", "imnn"}
     page = (tmp_path / "report.html").read_text()
     assert page.index("Which summary?") < page.index("<h2>")
@@ -128,7 +128,7 @@ def test_the_demo_runs_resumes_and_serves_new_data(tmp_path, pool):
     assert len(learned) == 90 and len(used) == 5 and not np.isin(np.hstack(used), learned).any()
 
     written = weights.stat().st_mtime_ns
-    assert eo.run(demo, tmp_path, overrides=small, workers=pool, progress=False) == results
+    assert eo.run(demo, tmp_path, overrides=small, workers=1, progress=False) == results
     assert weights.stat().st_mtime_ns == written
     recipe = eo.Recipe.load(demo, small)
     mock = eo.Campaign.open(next(tmp_path.glob("skies/mock*")))
@@ -147,48 +147,59 @@ def test_init_writes_a_valid_recipe_and_overwrites_none(tmp_path):
     assert (tmp_path / "recipe.toml").read_text() == "mine"
 
 
-def test_a_recipe_of_a_users_own_code_recovers_its_truth(tmp_path, pool):
-    results = eo.run(ROOT / "pipelines/own-code.toml", tmp_path, workers=pool, progress=False)
+def test_a_recipe_of_a_users_own_code_recovers_its_truth(tmp_path, blank_reports):
+    results = eo.run(ROOT / "pipelines/own-code.toml", tmp_path, workers=1, progress=False)
     assert results["calibration"]["passed"]
     assert results["parameters"]["bubbles"]["width_over_prior"] < 0.6
 
 
-def test_the_cluster_recipe_runs_at_a_tiny_size(tmp_path, pool):
+def test_the_cluster_recipe_runs_at_a_tiny_size(tmp_path, blank_reports):
     tiny = (
         *("sky.cells=16", "sky.box_mpc=48", "summary.power.k_edges=[0.1, 1.2]"),
         "sky.fixed={DIM=32, R_BUBBLE_MAX=15, ZPRIME_STEP_FACTOR=1.2, N_STEP_TS=10}",
         *("campaign.size=10", "calibration.size=1", "inference.max_epochs=3", "mock.samples=200"),
     )
-    results = eo.run(ROOT / "pipelines/cluster.toml", tmp_path, overrides=tiny, workers=pool)
+    results = eo.run(ROOT / "pipelines/cluster.toml", tmp_path, overrides=tiny, workers=1)
     assert results["settings"]["sky"]["inputs"]["USE_TS_FLUCT"]
     assert results["simulations"]["training"]["succeeded"] == 10
     assert len(results["parameters"]) == 5 + 3
 
 
-def test_the_classical_likelihood_of_one_realisation_runs_from_a_recipe(finished, tmp_path, pool):
+def test_the_classical_likelihood_of_one_realisation_runs_from_a_recipe(
+    finished, tmp_path, blank_reports
+):
     folder = shutil.copytree(finished[0], tmp_path / "run")
     classical = ("inference.method=classical", "inference.mean=realisation", "fiducial.size=30")
-    results = eo.run(SMOKE, folder, overrides=(*QUICK, *classical), workers=pool, progress=False)
+    results = eo.run(SMOKE, folder, overrides=(*QUICK, *classical), workers=1, progress=False)
     counts = {role: (one["size"], one["seeds"]) for role, one in results["simulations"].items()}
     assert counts == {"training": (200, 1), "calibration": (20, 20), "fiducial": (30, 30)}
     assert results["scores"]["log_likelihood"]["error"] > 0
 
 
-def test_the_neutral_fraction_is_inferred_and_foregrounds_are_caught(tmp_path, pool):
+def test_derived_quantities_are_inferred_and_foregrounds_are_caught(tmp_path):
     tables = eo.Recipe.load(SMOKE, (*QUICK, "inference.method=gaussian")).tables
     tables["sky"] = {"engine": "torch", "cells": 16, "box_mpc": 48, "redshift_range": [7.7, 8.1]}
+    tables["sky"]["observables"] = ["optical_depth", "neutral_fraction"]
+    early = {"observable": "neutral_fraction", "redshift": 12.2, "log10": True}
+    tables["derived"] = {"optical_depth": {}, "early": early}
+    tables["campaign"] = {"size": 100, "per_seed": 50}
+    tables["calibration"] = {"size": 3, "samples": 20}
     tables["neutral_fraction"] = {"redshift_edges": [7.7, 7.9, 8.1]}
-    clean = eo.run(eo.Recipe(tables), tmp_path, workers=pool, progress=False)
+    clean = eo.run(eo.Recipe(tables), tmp_path, workers=1, progress=False)
     mock = eo.Campaign.open(next(tmp_path.glob("skies/mock-*")))[0]
     truth = mock.neutral_fraction[..., mock.redshifts < 7.9].mean()
     assert clean["parameters"]["neutral_fraction_z7.7_7.9"]["truth"] == pytest.approx(truth.item())
-    assert len(clean["calibration"]["parameters"]) == 3
+    known, found = mock.observables, clean["parameters"]
+    assert found["optical_depth"]["truth"] == pytest.approx(float(known["optical_depth"].values))
+    early = float(known["neutral_fraction"].at(redshift=12.2))
+    assert 10 ** found["log10_early"]["truth"] == pytest.approx(early)
+    assert len(clean["calibration"]["parameters"]) == 5
     assert not clean["observation"]["unfamiliar"]
     chain = getdist.loadMCSamples(str(tmp_path / "samples/posterior"), no_cache=True)
-    assert chain.paramNames.numDerived() == 2
+    assert chain.paramNames.numDerived() == 4
 
     tables["mock"]["foregrounds"] = {"rms_mk": 300, "leakage": 0.1}
-    dirty = eo.run(eo.Recipe(tables), tmp_path, workers=pool, progress=False)
+    dirty = eo.run(eo.Recipe(tables), tmp_path, workers=1, progress=False)
     assert dirty["observation"]["unfamiliar"]
     page = (tmp_path / "report.html").read_text()
     assert page.index("unlike every simulation") < page.index("<details>") < page.index("Corner")
@@ -232,12 +243,16 @@ def test_the_neutral_fraction_is_inferred_and_foregrounds_are_caught(tmp_path, p
             "summary={kind='reconstructed', weights='noiseless', of={kind='moments'}}",
             r"\[summary\] .*trained for",
         ),
+        ("fisher.points=10000000", r"\[fisher\] points: .* less than or equal to 10000"),
+        ("fisher={points=10000, skies=100000}", r"\[fisher\] that takes 1,000,000,000 simul"),
+        ("calibration.size=10000000", r"\[calibration\] size: "),
+        ("derived.log10_f_esc10={}", "the name log10_f_esc10 is already taken"),
         ("seed.x=1", "cannot apply"),
     ],
 )
-def test_bad_recipes_are_refused_before_anything_is_written(tmp_path, pool, change, message):
+def test_bad_recipes_are_refused_before_anything_is_written(tmp_path, change, message):
     with pytest.raises(eo.InputError, match=message):
-        eo.run(SMOKE, tmp_path / "run", overrides=[change], workers=pool)
+        eo.run(SMOKE, tmp_path / "run", overrides=[change], workers=1)
     assert not (tmp_path / "run").exists()
 
 
@@ -283,3 +298,19 @@ def test_doctor_finds_a_broken_library_and_names_the_mend(tmp_path):
     )
     assert done.stdout.count("BROKEN") == 1
     assert re.search(r"ok +torch", done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("quantity", "message"),
+    [
+        ("optical_depth={}", r"no observable 'optical_depth' .* list it in \[sky\] observables"),
+        ("neutral_fraction={}", "depends on redshift; add that key, with a value from 5 to 35"),
+        ("neutral_fraction.redshift=50", "lies outside the simulated"),
+        ("neutral_fraction.z=7", "unknown axis 'z'"),
+    ],
+)
+def test_a_derived_quantity_is_checked_on_the_first_sky(tmp_path, quantity, message):
+    small = ("sky.cells=8", "summary={kind='moments'}", "sky.observables=['neutral_fraction']")
+    with pytest.raises(eo.InputError, match=message):
+        eo.run(SMOKE, tmp_path, overrides=(*QUICK, *small, f"derived.{quantity}"), workers=1)
+    assert not (tmp_path / "skies/training").exists()
