@@ -13,6 +13,7 @@ import numpy as np
 from astropy import units
 from astropy.cosmology import FLRW
 from astropy.io import fits
+from astropy.io.fits.hdu.base import ExtensionHDU
 
 from eorml.geometry import Geometry
 from eorml.io.found import (
@@ -46,7 +47,7 @@ def _opened(path: Path) -> Iterator[tuple[fits.HDUList, dict[str, Any]]]:
         try:
             cubes: dict[str, Any] = {}
             for number, part in enumerate(file):
-                if not isinstance(part, fits.PrimaryHDU | fits.hdu.ExtensionHDU):
+                if not isinstance(part, fits.PrimaryHDU | ExtensionHDU):
                     raise DamagedError(f"its part {number} is damaged; copy or save it again")
                 if part.is_image and len(part.shape) >= 3:
                     _require_typed(part.header)
