@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import eorml as eo
+from eorml.plumbing import seeds
 
 PRIOR = eo.Prior(
     a=(-2, 3),
@@ -80,3 +81,39 @@ def test_bad_priors_are_named(form, message):
     with pytest.raises(eo.InputError, match=message) as error:
         eo.Prior(width=form)
     assert "width" in str(error.value)
+
+
+def test_the_torch_distribution_has_the_priors_density_moments_and_support():
+    distribution = PRIOR.as_distribution()
+    with seeds.seeded(0):
+        theta = distribution.sample((7, 300))
+    assert (theta.shape, theta.dtype) == ((7, 300, 5), torch.float32)
+    assert distribution.support.check(theta).all()
+    torch.testing.assert_close(distribution.log_prob(theta), PRIOR.log_prob(theta).float())
+    np.testing.assert_allclose(distribution.mean, [one.mean() for one in SCIPY], rtol=1e-5)
+    np.testing.assert_allclose(distribution.variance, [one.var() for one in SCIPY], rtol=1e-5)
+    outside = torch.tensor([[0, 200, 0, 0.5, 1], [0, 1, torch.nan, 0.5, 1], [0, 1, 0, 0.5, -1]])
+    assert not distribution.support.check(outside).any()
+    assert distribution.log_prob(outside).isneginf().all()
+
+
+@pytest.mark.filterwarnings("error::UserWarning:sbi")
+@pytest.mark.parametrize(
+    "prior", [PRIOR, eo.Prior(a=(0, 1)), eo.Prior(a={"normal": (0, 1)})], ids=repr
+)
+def test_sbi_takes_the_torch_distribution_as_it_is(prior):
+    from sbi.utils import mcmc_transform, process_prior
+
+    distribution = prior.as_distribution()
+    with seeds.seeded(0):
+        assert process_prior(distribution) == (distribution, len(prior), False)
+        theta = mcmc_transform(distribution).inv(3 * torch.randn(50, len(prior)))
+    assert prior.contains(theta).all()
+
+
+def test_the_torch_distribution_on_a_gpu(gpu):
+    for prior in (PRIOR, eo.Prior(a=(0, 1))):
+        distribution = prior.as_distribution("cuda")
+        theta = distribution.sample((4,))
+        results = distribution.log_prob(theta), distribution.support.check(theta), distribution.mean
+        assert all(one.is_cuda for one in (theta, *results))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -110,7 +111,8 @@ class _Sbi:
 
         require_request("auto", n, len(data.x))
         theta, x = (one.to(self.device, torch.float32) for one in (data.theta, data.x))
-        with _seeded(seeds.derive(seed, 0, "sample")):
+        with _seeded(seeds.derive(seed, 0, "sample")), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Capping max_sampling_batch_size")
             drawn = self.posterior.sample_batched((n,), x=x, show_progress_bars=False).detach()
             samples = drawn.movedim(0, 1).double().cpu()
             if not isinstance(self.posterior, DirectPosterior):

@@ -10,6 +10,7 @@ from torch import Tensor
 from eorml.campaign.campaign import Campaign
 from eorml.inference.coordinates import Coordinates
 from eorml.inference.derived import Quantities
+from eorml.inference.entries import find_piles, independent, set_apart
 from eorml.inference.familiarity import Neighbourhood
 from eorml.inference.networks import untrained
 from eorml.inference.posterior import Posterior
@@ -24,9 +25,6 @@ from eorml.plumbing.errors import InputError
 from eorml.prior import Prior
 from eorml.training.scaling import Scaling
 from eorml.training.split import hold_out
-
-PILED = 0.05
-JITTER = 1e-4  # Of the scaled entries. Exact repeats, such as zeros, would have infinite density.
 
 
 def fit_posterior(
@@ -129,9 +127,10 @@ def _fit(
     scaled, unbounded = scaling(x), prior.to_unbounded(data.theta).float()
     used = _used(scaled, training)
     networks: Any = untrained(training, scaling, used, unbounded[~held_out], len(data.derived))
-    entries = scaled[:, used]
-    if training.method in LIKELIHOODS:
-        entries = entries + JITTER * torch.randn_like(entries)
+    entries, piles = scaled[:, used], None
+    if training.method in LIKELIHOODS and training.method != "classical":
+        piles = find_piles(entries)
+        entries = set_apart(entries, piles, spread=True)
     pair = (unbounded, entries) if training.method == "npe" else (entries, points)
     runs = []
     for network in networks[: training.ensemble]:
@@ -147,6 +146,7 @@ def _fit(
         "networks": networks.to(next(networks.parameters()).device),
         "scaling": scaling,
         "used": used,
+        "piles": piles,
         "coordinates": coordinates,
         "success": success,
         # One sky lacks the scatter between skies, so no other could fit its trend.
@@ -174,6 +174,8 @@ def _require_fit(prior: Prior, data: Simulations, training: Training) -> None:
             f"{outside} rows of theta lie outside the prior; its columns must be "
             f"{', '.join(prior.names)}, in that order"
         )
+    if fixed := [name for name, values in prior.named(data.theta).items() if not values.std()]:
+        raise InputError(f"{fixed[0]} has one value in every simulation; draw θ from the prior")
     if shared := sorted(data.derived.keys() & set(prior.names)):
         raise InputError(f"'{shared[0]}' is both a parameter and a derived quantity; rename one")
     if training.mean == "realisation" and (data.seeds is None or len(data.seeds.unique()) > 1):
@@ -185,14 +187,12 @@ def _require_fit(prior: Prior, data: Simulations, training: Training) -> None:
 
 def _used(scaled: Tensor, training: Training) -> Tensor:
     """An entry that is constant, or that repeats earlier ones, has no density of its own."""
-    is_likelihood = training.method in LIKELIHOODS
-    used = scaled.any(0) if is_likelihood else torch.ones(scaled.shape[1], dtype=torch.bool)
+    if training.method not in LIKELIHOODS:
+        training.require_entries(scaled.shape[1])
+        return torch.ones(scaled.shape[1], dtype=torch.bool)
+    used = scaled.any(0)
     training.require_entries(int(used.sum()))
-    if is_likelihood and len(scaled) > 2 * used.sum():
-        centred = (scaled - scaled.mean(0))[:, used].double()
-        new = torch.linalg.qr(centred, mode="r").R.diagonal().abs() / centred.norm(dim=0)
-        used[used.clone()] = new > JITTER / 10
-    return used
+    return used.masked_scatter(used, independent(scaled[:, used]))
 
 
 def _fiducial(fiducial: ArrayLike | None, training: Training, entries: int) -> Tensor | None:

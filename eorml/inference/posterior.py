@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from eorml.campaign.campaign import Campaign
 from eorml.inference.coordinates import Coordinates
+from eorml.inference.entries import set_apart
 from eorml.inference.familiarity import Familiarity, Misfit, Neighbourhood
 from eorml.inference.members import Direct, Sampled
 from eorml.inference.networks import untrained
@@ -43,6 +44,7 @@ class Posterior:
     scaling: Scaling = field(repr=False)
     used: Tensor = field(repr=False)
     """Which entries the networks see."""
+    piles: Tensor | None = field(repr=False)
     coordinates: Coordinates = field(repr=False)
     success: Success | None = field(repr=False)
     neighbourhood: Neighbourhood = field(repr=False)
@@ -182,7 +184,7 @@ class Posterior:
         groups = {
             "weights": self.networks.state_dict(),
             "scaling": asdict(self.scaling),
-            "entries": {"used": self.used},
+            "entries": {"used": self.used} | ({} if self.piles is None else {"piles": self.piles}),
             "coordinates": {"centre": self.coordinates.centre, "width": self.coordinates.width},
             "neighbourhood": neighbourhood,
             "misfit": misfit or {},
@@ -223,6 +225,7 @@ class Posterior:
             networks.eval(),
             scaling,
             used,
+            groups["entries"].get("piles"),
             Coordinates(prior, **groups["coordinates"]),
             success,
             Neighbourhood(**groups["neighbourhood"], misfit=misfit),
@@ -235,6 +238,8 @@ class Posterior:
         kind = Direct if self.settings.method == "npe" else Sampled
         networks: list[Any] = list(self.networks)[: self.settings.ensemble]
         x = scaled if self.used.all() else scaled[:, self.used]
+        if self.piles is not None:
+            x = set_apart(x, self.piles)
         return [kind(network, x, self.coordinates, self.success) for network in networks]
 
     def _flat(self, x: ArrayLike) -> Tensor:

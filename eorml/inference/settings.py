@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self, TypedDict
 from pydantic import Field, model_validator
 
 from eorml.plumbing.errors import InputError
-from eorml.plumbing.record import Count, Device, Positive, Record
+from eorml.plumbing.record import Count, Device, Record
 
 Method = Literal["npe", "nre", "classical", "gaussian", "gaussian-mixture", "flow-likelihood"]
 FEWEST_SIMULATIONS = 10
@@ -59,13 +59,13 @@ class Training(Record):
     """The first entries are maps of this shape, for a convolutional network. Recipes set it."""
     hidden_features: Annotated[int, Field(ge=1, le=2048)] = 64
     """The width of the networks."""
-    batch_size: Count = 256
+    batch_size: Annotated[int, Field(ge=1, le=10**9)] = 256
     """Simulations in each step."""
-    learning_rate: Positive = 3e-3
+    learning_rate: Annotated[float, Field(gt=0, le=10)] = 3e-3
     """Adam's."""
     patience: Count = 20
     """Epochs without a better held-out loss before training stops."""
-    max_epochs: Count = 1000
+    max_epochs: Annotated[int, Field(ge=1, le=10**9)] = 1000
     """The report says if this ended training."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of seeds that is held out to decide when to stop."""

@@ -25,6 +25,7 @@ MOST_ROWS = 16_384
 REGIONS, EDGES = 128, 64
 SURPRISE = 13.0  # In nats. Two samples of one distribution reach it once in a thousand times.
 GAIN = 8.0  # On the network's output, so that it soon learns a sharp edge.
+SETTINGS = Training(learning_rate=0.01, patience=50, max_epochs=150, device="cpu")
 
 
 class Success(nn.Module):
@@ -47,11 +48,14 @@ class Success(nn.Module):
         return functional.logsigmoid(logits) - (logits + 5).clamp(max=0).square()
 
     def loss(self, succeeded: Tensor, points: Tensor) -> Tensor:
-        logits = GAIN * self.logit(points)[:, 0]
+        logits, penalty = GAIN * self.logit(points)[:, 0], torch.zeros(())
         if self.against_prior:
             # The odds of a success against a draw from the prior are proportional to the chance.
-            logits = functional.logsigmoid(logits) + self.log_odds
-        return functional.binary_cross_entropy_with_logits(logits, succeeded, reduction="none")
+            # That leaves its scale free, so of equally good fits take that with fewest failures.
+            log_chance = functional.logsigmoid(logits)
+            logits, penalty = log_chance + self.log_odds, -0.004 * succeeded * log_chance
+        loss = functional.binary_cross_entropy_with_logits(logits, succeeded, reduction="none")
+        return loss + penalty
 
 
 def fit_success(coordinates: Coordinates, theta: Tensor, failed: Tensor) -> Success | None:
@@ -68,11 +72,11 @@ def fit_success(coordinates: Coordinates, theta: Tensor, failed: Tensor) -> Succ
     if not against_prior and not _differ(_some(good), _some(bad)):
         return None
     rows = _some(torch.arange(len(points)), 3 * MOST_ROWS)
-    settings = Training(batch_size=min(1024, len(rows) // 8), learning_rate=0.01, device="cpu")
+    settings = SETTINGS.replace(batch_size=min(1024, len(rows) // 8))
     network = Success(theta.shape[1], against_prior)
-    network.log_odds.data.fill_(math.log(2 * len(good) / len(others)))
+    network.log_odds.data.fill_(math.log(1.5 * len(good) / len(others)))
     held_out = hold_out(rows, 0.2, seed=0)
-    train(network, succeeded[rows], points[rows], rows, held_out, settings.replace(max_epochs=200))
+    train(network, succeeded[rows], points[rows], rows, held_out, settings)
     with torch.no_grad():
         network.log_mean.copy_(network(coordinates.draw(2**15)).exp().mean().log())
         if against_prior:
@@ -88,7 +92,7 @@ def _require_explained(log_excess: Tensor, coordinates: Coordinates, theta: Tens
     """
     low, high = log_excess.quantile(torch.tensor([0.25, 0.9])).exp().tolist()
     mismatch = coordinates.prior.mismatch(theta) or "theta is scarce in a part of the prior"
-    if high > 2.1 and low < 0.6 * high:
+    if high > 2 and low < 0.6 * high:
         raise InputError(
             f"{mismatch}; give the prior that theta was drawn from. If most simulations failed, "
             "give the Campaign, or their θ as `failed`"

@@ -12,9 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import simulations
-import torch
 from figures import draw_corners, draw_scores
-from simulations import FIDUCIAL, POWER, PRIOR, SEED, SKY, STEPS, WORK, campaign
+from simulations import FIDUCIAL, PRIOR, SEED, WORK, campaign
 
 import eorml as eo
 
@@ -36,7 +35,6 @@ MODELS = {
 ENSEMBLE = 3
 LARGE_SET = {"batch_size": 512, "patience": 15}
 SIZES, GROWTH_SKIES = (512, 2000, 8000), 2500
-RESIDUAL_RMS_MK = (1, 3, 10, 30)
 
 
 def simulate():
@@ -113,29 +111,9 @@ def mean(values):
     return [round(float(values.mean()), 4), round(float(values.std() / len(values) ** 0.5), 4)]
 
 
-def foregrounds(posterior, count=100):
-    """How often skies with residuals past the horizon are caught, and how much they mislead."""
-    theta, results = PRIOR.sample(count, seed=1), {}
-    skies = [SKY(PRIOR.named(row), seed=seed) for seed, row in enumerate(theta)]
-    posterior.require_unseen(range(count))
-    for rms in (0, *RESIDUAL_RMS_MK):
-        residual = [eo.Foregrounds(rms_mk=rms, leakage=0.1)] if rms else []
-        model = eo.ForwardModel(SKY, *residual, *STEPS)
-        x = torch.stack([POWER(model.observe(sky, seed=i)).values for i, sky in enumerate(skies)])
-        found = posterior.familiarity(x)
-        results[rms] = {
-            "unfamiliar": round(float(found.unfamiliar.double().mean()), 3),
-            "p_below_1_percent": round(float((found.p_value < 0.01).double().mean()), 3),
-            "median_log_posterior": round(
-                float((posterior.log_prob(theta, x) - PRIOR.log_prob(theta)).median()), 2
-            ),
-        }
-    return results
-
-
 def report():
     models, (single, growth) = compare(), grow()
-    best, posterior = best_of(models), fitted(single, MODELS[single])
+    best = best_of(models)
     ranked = sorted(models, key=lambda name: -models[name]["ratios"].mean())
     results = {
         "parameters": PRIOR.names,
@@ -149,8 +127,6 @@ def report():
             | {key: run["scores"][key] for key in ("status", "coverage_68", "coverage_95")}
             for size, run in growth.items()
         },
-        "false_alarms": int(posterior.familiarity(campaign("unseen").summaries).unfamiliar.sum()),
-        "foregrounds_rms_mk": foregrounds(posterior),
     }
     (HERE / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (HERE / "calibration.png").write_bytes((WORK / f"{best}.png").read_bytes())

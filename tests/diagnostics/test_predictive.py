@@ -37,3 +37,11 @@ def test_replicates_are_the_simulations_that_the_posterior_favours():
     picked = eo.replicates(posterior, None, theta, theta)
     assert len(picked) > 1000
     assert (picked.mean(), picked.std()) == pytest.approx((0.5, 0.1), abs=0.006)
+
+
+def test_wild_replicates_do_not_hide_a_misfit(rng):
+    replicated, observed = correlated(rng, 300), np.ones(12)
+    replicated[:4, 3] *= 1e8
+    observed[3] = 5
+    with pytest.warns(match="4 of 300 simulations lie far outside"):
+        assert eo.predictive_check(observed, replicated).status == "failed"

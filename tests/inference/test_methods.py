@@ -152,6 +152,18 @@ def test_repeated_entries_count_once():
     )
 
 
+def test_a_likelihood_takes_an_entry_that_is_often_exactly_zero():
+    def censored(count, seed):
+        theta, x = simulate(fixed, count, seed)
+        return theta, torch.cat([x[:, :1].clamp(min=1), x[:, 1:]], 1) - torch.tensor([1, 0, 0])
+
+    posterior = eo.fit_posterior(PRIOR, *censored(2000, 0), method="gaussian", seed=0, patience=8)
+    assert posterior.piles.isfinite().sum() == 1
+    scores = eo.assess(posterior, *censored(400, 1), seed=0, samples=40)
+    assert scores.calibration.passed
+    assert scores.log_posterior.value == pytest.approx(scores.information_gain.value, abs=0.12)
+
+
 @pytest.mark.parametrize("method", ["npe", "nre"])
 def test_maps_give_most_of_the_information_in_their_variance(method):
     prior = eo.Prior(log_sigma=(-1, 1))
@@ -189,6 +201,9 @@ def test_data_off_the_simulations_are_told_from_those_on_them():
         ({"method": "classical", "fiducial": np.ones((20, 3))}, "singular"),
         ({"method": "classical", "mean": "realisation"}, "simulations of one sky"),
         ({"covariance": "diagonal"}, "covariance is for the methods"),
+        ({"hidden_features": 100_000}, "hidden_features: .* 2048"),
+        ({"hidden_features": 2048, "ensemble": 100}, "weights, and the limit is"),
+        ({"method": "nre", "batch_size": 10**6}, "batch_size is at most"),
         ({"derived": {"a": np.ones(50)}}, "both a parameter and a derived"),
         ({"derived": {"c": np.ones(5)}}, "one value for each row"),
     ],
