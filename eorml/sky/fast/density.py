@@ -102,7 +102,7 @@ def _deposit(mass: Tensor, position: Tensor, masses: Tensor) -> None:
     )
     offsets = ((three[:, None, None] * padded + three[:, None]) * padded + three).view(27, 1)
     units = torch.zeros(boxes, padded**3, dtype=torch.int64, device=device)
-    for part in slabs(position.shape[2], 8 * boxes, device):
+    for part in slabs(position.shape[2], 16 * boxes, device):
         corner = position[..., part].floor()
         offset = (position[..., part] - corner)[:, :, None] + ahead[:, None]
         shares = [share.sum(2) for share in _cloud(masses[..., part], offset)]

@@ -97,7 +97,7 @@ def _fill(
         log_budget = ionisation.normalised(
             budget.log_regional, budget.log_average, histograms, boxes, budget.least_mean
         )
-        for part in slabs(len(boxes), levels[0].numel() // 64, boxes.device):
+        for part in slabs(len(boxes), levels[0, 0].numel() // 2, boxes.device):
             fraction = ionisation.neutral_fraction(log_budget[:, part], levels, boxes[part])
             node.add(neutral[part], fraction)
             node.add(brightness[part], fraction.mul_(_of_rows(matter.neutral_mk, boxes[part])))

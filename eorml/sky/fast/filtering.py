@@ -10,7 +10,7 @@ from torch import Tensor
 from eorml import fourier
 
 SHARP_K = (9 * math.pi / 2) ** (1 / 3)  # k R of the sharp-k filter with a top hat's volume.
-MOST_WAVES = 112  # Along an axis. Beyond this an FFT beats summing them.
+MOST_WAVES = 104  # Along an axis. Beyond this an FFT beats summing them.
 
 
 def sharp_k(boxes: Tensor, box_mpc: float, radii_mpc: Iterable[float]) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eorml.plumbing.arrays import zeros
+from eorml.plumbing.arrays import slabs, zeros
 from eorml.sky.fast import fused
 from eorml.sky.fast.collapse import DENSITY_STEPS, Scales
 from eorml.sky.fast.filtering import sharp_k
@@ -205,12 +205,15 @@ def _ionise(neutral: Tensor, log_budget: Tensor, levels: Tensor, boxes: Tensor) 
     Where small haloes dominate, ζ f_coll falls again as a dense region merges them away. So a
     radius may have several edges, and it ionises the cells that have passed an odd number.
     """
-    own = levels.movedim(1, 0)[:, boxes]
-    step = (own[0] // STEP).long()
+    finest = levels[:, 0].index_select(0, boxes)
+    step = (finest // STEP).long()
     low, high = log_budget[0].gather(1, step), log_budget[0, :, 1:].gather(1, step)
-    passed = own[1:, :, None] > _edges(log_budget[1:])[..., None]
-    odd = passed.view(torch.uint8).sum(2, dtype=torch.uint8).bitwise_and_(1).view(torch.bool)
-    neutral.copy_(_partly_neutral(low, high, (own[0] % STEP).float())).masked_fill_(odd.any(0), 0)
+    neutral.copy_(_partly_neutral(low, high, (finest % STEP).float()))
+    edges = _edges(log_budget[1:]).movedim(1, 0)[..., None]
+    for radii in slabs(edges.shape[1], neutral.numel() // 4, neutral.device):
+        passed = levels[:, 1:][:, radii].index_select(0, boxes)[:, :, None] > edges[:, radii]
+        odd = passed.view(torch.uint8).sum(2, dtype=torch.uint8).bitwise_and_(1)
+        neutral.masked_fill_(odd.view(torch.bool).any(1), 0)
 
 
 def _edges(log_budget: Tensor) -> Tensor:
