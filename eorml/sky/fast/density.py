@@ -57,13 +57,11 @@ def _deposit_loop(mass: np.ndarray, position: np.ndarray, masses: np.ndarray) ->
     weights, offset = np.empty((3, 3, plane), np.float32), np.empty(plane, np.float32)
     targets = np.empty(plane, np.int64)
     for box in range(len(mass)):
-        flat = mass[box].ravel()
         for start in range(0, position.shape[2], plane):
             weights.fill(0)
             targets.fill(0)
             for axis in range(3):
-                along = position[box, axis, start : start + plane]
-                near, middle, far = weights[axis, 0], weights[axis, 1], weights[axis, 2]
+                along, shares = position[box, axis, start:], weights[axis]
                 for i in range(plane):
                     corner = np.floor(along[i])
                     offset[i] = along[i] - corner
@@ -71,25 +69,28 @@ def _deposit_loop(mass: np.ndarray, position: np.ndarray, masses: np.ndarray) ->
                     # The limits keep even a NaN position inside the array.
                     targets[i] = targets[i] * padded + min(max(np.int32(corner), 0), padded - 3)
                 for particle in range(particles):
-                    own, ahead = (
-                        masses[box, axis, particle, start:],
-                        np.float32(particle / particles),
-                    )
+                    own = masses[box, axis, particle, start:]
+                    ahead = np.float32(particle / particles)
                     for i in range(plane):
-                        to_near, to_middle, to_far = _cloud(own[i], offset[i] + ahead)
-                        near[i] += to_near
-                        middle[i] += to_middle
-                        far[i] += to_far
-            for i in range(plane):
-                wx = weights[0, 0, i], weights[0, 1, i], weights[0, 2, i]
-                wy = weights[1, 0, i], weights[1, 1, i], weights[1, 2, i]
-                wz = weights[2, 0, i], weights[2, 1, i], weights[2, 2, i]
-                target = targets[i]
-                for a in range(3):
-                    for b in range(3):
-                        for c in range(3):
-                            cell = np.uint64(target + (a * padded + b) * padded + c)
-                            flat[cell] += wx[a] * wy[b] * wz[c]
+                        near, middle, far = _cloud(own[i], offset[i] + ahead)
+                        shares[0, i] += near
+                        shares[1, i] += middle
+                        shares[2, i] += far
+            _scatter(mass[box], targets, weights)
+
+
+@fused.loop
+def _scatter(mass: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+    """Add each cloud to the 27 cells from its target on. `weights` is (axes, 3, clouds)."""
+    padded, flat = len(mass), mass.reshape(-1)
+    for i, target in enumerate(targets):
+        wx = weights[0, 0, i], weights[0, 1, i], weights[0, 2, i]
+        wy = weights[1, 0, i], weights[1, 1, i], weights[1, 2, i]
+        wz = weights[2, 0, i], weights[2, 1, i], weights[2, 2, i]
+        for a in range(3):
+            for b in range(3):
+                for c in range(3):
+                    flat[np.uint64(target + (a * padded + b) * padded + c)] += wx[a] * wy[b] * wz[c]
 
 
 @fused.on_cpu(_deposit_loop)

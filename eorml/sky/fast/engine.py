@@ -13,7 +13,7 @@ from eorml.cube import Cube
 from eorml.plumbing.arrays import require_finite, slabs, zeros
 from eorml.sky import redshift_space
 from eorml.sky.fast import collapse, ionisation
-from eorml.sky.fast.matter import Universes
+from eorml.sky.fast.matter import Motion, Universes
 from eorml.sky.fast.nodes import layout
 from eorml.sky.fast.settings import Settings
 from eorml.sky.fast.sources import Sources
@@ -62,12 +62,9 @@ class ExcursionSet:
             room = cache_bytes if len(distinct) == 1 else 0
             universes = Universes(request, settings, distinct, device, room, borrowed)
             _fill(brightness[rows], neutral[rows], universes, boxes, sources, parameters[rows])
-            motion = universes.motion
-            if motion and motion.stretch is not None:
-                brightness[rows].div_(_of_rows(motion.stretch, boxes))
-            if motion and request.rsd:
+            if universes.motion:
                 at_rest = Cube.on(geometry, brightness[rows], neutral[rows])
-                moved.append(redshift_space.moved(at_rest, _of_rows(motion.flow, boxes), request))
+                moved += _in_motion(at_rest, universes.motion, boxes, request)
         require_finite(brightness, "the simulated brightness")
         return Cube.concatenate(moved) if request.rsd else Cube.on(geometry, brightness, neutral)
 
@@ -77,9 +74,12 @@ class ExcursionSet:
         """Roughly the most memory that `simulate` takes, with its result but without its cache."""
         grid = layout(request, settings, torch.device("cpu"))
         together = min(seeds, _seeds_together(request, settings, device))
+        shared = together * _seed_bytes(request, settings)
+        # Temporary arrays grow with the work, until they fill a slab.
         slab = 2e7 if device.type == "cpu" else 2e9
-        skies = rows * (8 * grid.geometry.voxels + 1e5)
-        return skies + together * _seed_bytes(request, settings) + 3e6 * len(grid.nodes) + slab
+        skies = rows * ((28 if request.rsd else 8) * grid.geometry.voxels + 2e5)
+        scratch = min(slab, 2 * (shared + skies))
+        return skies + shared + scratch + 3e6 * len(grid.nodes)
 
 
 def _fill(
@@ -103,6 +103,18 @@ def _fill(
             node.add(brightness[part], fraction.mul_(_of_rows(matter.neutral_mk, boxes[part])))
 
 
+def _in_motion(skies: Cube, motion: Motion, boxes: Tensor, request: Request) -> list[Cube]:
+    """Apply dv/dr in place. With `rsd`, also return the skies in redshift space, in parts."""
+    copied, moved = 1 if len(motion.flow) == 1 else skies.geometry.voxels, []
+    for part in slabs(len(boxes), copied, boxes.device):
+        if motion.stretch is not None:
+            skies.brightness_mk[part].div_(_of_rows(motion.stretch, boxes[part]))
+        if request.rsd:
+            flow = _of_rows(motion.flow, boxes[part])
+            moved.append(redshift_space.moved(skies[part], flow, request))
+    return moved
+
+
 def _of_rows(fields: Tensor, boxes: Tensor) -> Tensor:
     """Each row's field. A lone seed's is broadcast, which saves copying it."""
     return fields if len(fields) == 1 else fields[boxes]
@@ -120,7 +132,7 @@ def _seed_bytes(request: Request, settings: Settings) -> float:
     """Six copies of the particle grid; or one node's fields, and the velocities of the sky."""
     radii = len(collapse.scales(settings, request.cell_mpc).radii_mpc)
     node = (4 * radii + 12 * settings.refinement + 80) * request.cells**3
-    velocities = 16 * request.cells**2 * (request.slices or request.cells)
+    velocities = (100 if request.rsd else 16) * request.cells**2 * (request.slices or request.cells)
     return max(24 * (settings.refinement * request.cells) ** 3, node + velocities)
 
 

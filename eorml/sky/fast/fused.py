@@ -4,8 +4,9 @@ Such a step scatters, gathers or counts. It is written with tensors, which is th
 runs, and `on_cpu` names the loop that stands in for it. Both forms take their physics from the
 same `formula` functions. numba needs no C compiler, and keeps the compiled loops on disk.
 
-numba widens a float32 that meets a Python number, so formulas use `np.float32` constants. It also
-recompiles a loop only when that loop's own file changes.
+numba widens a float32 that meets a Python number, so formulas use `np.float32` constants. An index
+cast to `np.uint64` skips its test for a negative one. It recompiles a loop only when that loop's
+own file changes, so delete `__pycache__` after editing this one.
 """
 
 import math

@@ -159,37 +159,46 @@ def _partly_neutral(low: Any, high: Any, into_step: Any) -> Any:
 
 
 @fused.loop
+def _stretches(log_budget: np.ndarray, row: int, found: np.ndarray) -> int:
+    """List where a row ionises, as (radius, level above which, level up to which); and count."""
+    count = 0
+    for radius in range(1, len(log_budget)):
+        table, inside, edge = log_budget[radius, row], False, 0
+        for end in range(DENSITY_STEPS + 1):
+            if (table[end] > 0) == inside:
+                continue
+            inside = not inside
+            if end:
+                edge = int(_edge(np.float32(end - 1), table[end - 1], table[end]))
+            if inside:
+                found[count, 0], found[count, 1], found[count, 2] = radius, edge, TOP
+                count += 1
+            else:
+                found[count - 1, 2] = edge
+    return count
+
+
+@fused.loop
 def _ionise_loop(
     neutral: np.ndarray, log_budget: np.ndarray, levels: np.ndarray, boxes: np.ndarray
 ) -> None:
-    radii, rows = log_budget.shape[:2]
-    # For each row, the (radius, level above which, level up to which) of each ionised stretch.
-    stretches, counts = (
-        np.empty((rows, radii * DENSITY_STEPS, 3), np.int16),
-        np.zeros(rows, np.int64),
-    )
-    for row, radius in np.ndindex(rows, radii):
-        table, inside, edge = log_budget[radius, row], False, 0
-        for end in range(DENSITY_STEPS + 1 if radius else 0):
-            if (table[end] > 0) != inside:
-                inside = not inside
-                if end:
-                    edge = int(_edge(np.float32(end - 1), table[end - 1], table[end]))
-                if inside:
-                    stretches[row, counts[row]] = radius, edge, TOP
-                    counts[row] += 1
-                else:
-                    stretches[row, counts[row] - 1, 2] = edge
+    radii, rows, _ = log_budget.shape
+    found = np.empty((rows, radii * DENSITY_STEPS, 3), np.int16)
+    counts = np.empty(rows, np.int64)
+    for row in range(rows):
+        counts[row] = _stretches(log_budget, row, found[row])
     ionised, ends = np.empty(BLOCK, np.int16), np.empty((2, BLOCK), np.float32)
     for start in range(0, neutral.shape[1], BLOCK):
         for row in range(rows):
             result, table = neutral[row, start : start + BLOCK], log_budget[0, row]
             ionised.fill(0)
-            for radius, above, up_to in stretches[row, : counts[row]]:
-                own = levels[boxes[row], radius, start:]
+            for stretch in range(counts[row]):
+                own = levels[boxes[row], found[row, stretch, 0], start:]
+                above, up_to = found[row, stretch, 1], found[row, stretch, 2]
                 for i in range(len(result)):
                     ionised[i] |= (own[i] > above) & (own[i] <= up_to)
             own = levels[boxes[row], 0, start:]
+            # A CPU gathers one number at a time, so that stays out of the vector loop below.
             for i in range(len(result)):
                 step = np.uint16(own[i]) // STEP
                 ends[0, i], ends[1, i] = table[step], table[step + 1]
