@@ -1,6 +1,13 @@
-"""Does the torch engine give 21cmFAST's skies? About twenty minutes on one core."""
+"""Does the torch engine give 21cmFAST's skies?
+
+python studies/engine-fidelity/run.py         both parts, in about half an hour on one core
+python studies/engine-fidelity/run.py same    only on the same initial conditions, in five minutes
+python studies/engine-fidelity/run.py low     only low turnover masses, for each 21cmFAST version
+"""
 
 import json
+import sys
+import warnings
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -19,6 +26,8 @@ SOURCES = {
     "alpha_esc": (-1, 0.5),
     "log10_m_turn": (8, 10),
 }
+CONST_ZETA = eo.Prior(HII_EFF_FACTOR=(5, 200), log10_m_turn=(7, 10.5), redshift=(6, 12))
+LOW_TURNOVER = eo.Prior(**SOURCES | {"log10_m_turn": (7, 8.3)}, redshift=(6, 12))
 BOXES = [(48, 96), (33, 60), (64, 96), (40, 160), (64, 192), (96, 100)]
 CONES = [(32, 64, (6, 12)), (33, 100, (6.2, 9)), (24, 64, (7, 8))]
 OWN_SEEDS = {"21cmfast": 300, "torch": 1500}
@@ -81,7 +90,16 @@ def same_initial_conditions():
     for seed, (cells, box, span) in enumerate(CONES, 300):
         sky = eo.Simulator(cells=cells, box_mpc=box, redshift_range=span)
         rows += compare("light cones", sky, partly_ionised(eo.Prior(**SOURCES), sky, 6, seed), seed)
+    for seed, (cells, box) in enumerate(BOXES[:4], 400):
+        sky = eo.Simulator(template="const-zeta", cells=cells, box_mpc=box, dvdr=bool(seed % 2))
+        rows += compare("const-zeta", sky, partly_ionised(CONST_ZETA, sky, 12, seed), seed)
     return rows
+
+
+def low_turnover():
+    """Below the atomic-cooling mass, where 21cmFAST 4.1 and 4.3 differ."""
+    sky = eo.Simulator(cells=40, box_mpc=80)
+    return worst(list(compare("low", sky, partly_ionised(LOW_TURNOVER, sky, 40, 500), 500)))
 
 
 def own_initial_conditions():
@@ -143,7 +161,7 @@ def draw(rows, own):
         ("power_error", 1e-2, "largest relative error in Δ²"),
     ]
     for axis, (key, target, label) in zip(top, targets, strict=True):
-        for case in ("boxes", "corners", "light cones"):
+        for case in ("boxes", "corners", "light cones", "const-zeta"):
             points = [(r["neutral_fraction"], r[key]) for r in rows if r["case"] == case and r[key]]
             axis.plot(*zip(*points, strict=True), ".", label=case)
         axis.axhline(target, color="black", linestyle="--", label="target")
@@ -174,14 +192,19 @@ def draw(rows, own):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    rows = same_initial_conditions()
-    same = {
-        case: worst([r for r in rows if r["case"] == case])
-        for case in dict.fromkeys(r["case"] for r in rows)
-    }
-    print(json.dumps(same, indent=1), flush=True)
-    own = own_initial_conditions()
-    draw(rows, own)
-    versions = {name: version(name) for name in ("eorml", "21cmFAST", "torch")}
-    results = {"versions": versions, "same_initial_conditions": same, "own_initial_conditions": own}
-    (HERE / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    warnings.filterwarnings("ignore", "Your model|Resolution is likely")
+    path, parts = HERE / "results.json", sys.argv[1:] or ["own", "same", "low"]
+    results = json.loads(path.read_text()) if path.exists() else {}
+    if "own" in parts:
+        results["own_initial_conditions"] = own_initial_conditions()
+    if "same" in parts:
+        rows = same_initial_conditions()
+        results["versions"] = {name: version(name) for name in ("eorml", "21cmFAST", "torch")}
+        results["same_initial_conditions"] = {
+            case: worst([row for row in rows if row["case"] == case])
+            for case in dict.fromkeys(row["case"] for row in rows)
+        }
+        draw(rows, results["own_initial_conditions"])
+    if "low" in parts:
+        results.setdefault("low_turnover", {})[version("21cmFAST")] = low_turnover()
+    path.write_text(json.dumps(results, indent=1) + "\n")

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from pretend_cuda import CPU
 import eorml as eo
 from eorml import fourier
 from eorml.sky import reference
-from eorml.sky.fast import density, initial, settings
+from eorml.sky.fast import density, engine, initial, settings
 from eorml.sky.fast.tables import COSMOLOGY, DEFAULT_FILE, Tables
 from eorml.sky.request import Request
 
@@ -42,16 +43,39 @@ def fast(**changes):
         # With these cells 21cmFAST slips a slice, and the cone is longer than the box.
         {"cells": 24, "box_mpc": 64, "redshift_range": (7.6, 8.0)},
         {
-            "cells": 60,
-            "box_mpc": 120,
+            "cells": 30,
+            "box_mpc": 60,
             "redshift": 8.0,
-            "fixed": {"DIM": 120, "OMm": 0.33, "R_BUBBLE_MAX": 9},
+            "fixed": {"DIM": 60, "OMm": 0.33, "R_BUBBLE_MAX": 9},
         },
     ],
 )
 def test_it_matches_21cmfast_voxel_by_voxel(case):
-    theirs = eo.Simulator(**case)(THETAS, seed=2)
-    ours = fast(**case, initial_conditions="21cmfast")(THETAS, seed=2)
+    assert_engines_agree(case, THETAS)
+
+
+@pytest.mark.filterwarnings("ignore:Your model")
+@pytest.mark.parametrize(
+    ("case", "thetas"),
+    [
+        # Dense cells collapse whole, and the last two masses outweigh the smallest regions.
+        (
+            {"cells": 40, "redshift": 6.0},
+            {"HII_EFF_FACTOR": [10, 2, 200, 300], "log10_m_turn": [8.7, 7, 11, 11.3]},
+        ),
+        (
+            {"cells": 24, "redshift_range": (9.0, 9.2), "fixed": {"M_MIN_in_Mass": False}},
+            {"HII_EFF_FACTOR": [30, 10, 200], "ION_Tvir_MIN": [4.7, 3.8, 5.4]},
+        ),
+    ],
+)
+def test_const_zeta_matches_21cmfast_voxel_by_voxel(case, thetas):
+    assert_engines_agree(case | {"template": "const-zeta", "box_mpc": 48}, thetas)
+
+
+def assert_engines_agree(case, thetas):
+    theirs = eo.Simulator(**case)(thetas, seed=2)
+    ours = fast(**case, initial_conditions="21cmfast")(thetas, seed=2)
     assert ours.geometry == theirs.geometry
     means = theirs.neutral_fraction.mean((1, 2, 3))
     assert ((means > 0.05) & (means < 0.95)).sum() >= 3
@@ -60,6 +84,25 @@ def test_it_matches_21cmfast_voxel_by_voxel(case):
     np.testing.assert_allclose(ours.neutral_fraction.mean((1, 2, 3)), means, atol=0.002)
     power = eo.PowerSpectrum1D(k_edges=np.geomspace(0.09, 1.2, 6))
     np.testing.assert_allclose(power(ours).values, power(theirs).values, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("cone", {"box_mpc": 80, "redshift_range": (7, 8), "fixed": {"DIM": 80}}),
+        ("odd", {"cells": 27, "box_mpc": 60, "redshift": 7.5, "dvdr": True}),
+        ("box", {"cells": 32, "box_mpc": 64, "redshift": 8.0, "fixed": {"DIM": 64}}),
+    ],
+)
+def test_a_seeds_sky_is_that_of_the_first_release(name, case):
+    """The file holds every 53rd voxel. Rounding may tip a cell over the ionisation threshold."""
+    stored = np.load(Path(__file__).parents[1] / "stored" / "skies-0.1.npz")[name]
+    cubes = fast(**case)(THETAS, seed=5)
+    fields = (cubes.brightness_mk, cubes.neutral_fraction)
+    for field, expected, tolerance in zip(fields, stored, (0.02, 5e-4), strict=True):
+        gap = np.abs(field.flatten()[::53].numpy() - expected)
+        assert (gap > tolerance).sum() <= 1
+        assert np.median(gap[expected > 0]) < tolerance / 200
 
 
 @pytest.mark.parametrize("cells", [16, 17])
@@ -119,9 +162,10 @@ def test_saved_tables_run_without_21cmfast(tmp_path):
         fast(redshift=8.0, tables=tmp_path / "tables.h5")
 
 
-@pytest.mark.parametrize("cache_gb", [0, 0.0007, 1])
+# The middle one holds the initial conditions and the first four of the seven nodes.
+@pytest.mark.parametrize("cache_gb", [0, 0.007, 1])
 def test_caches_and_batches_change_nothing(cache_gb):
-    cone = fast(redshift_range=(7.0, 7.8), cache_gb=cache_gb)
+    cone = fast(cells=32, box_mpc=160, redshift_range=(7.0, 7.8), cache_gb=cache_gb)
     batch = cone.replace(cache_gb=0)(THETAS, seed=3)
     for row in range(4):
         one = cone({name: values[row] for name, values in THETAS.items()}, seed=3)
@@ -133,7 +177,8 @@ def test_caches_and_batches_change_nothing(cache_gb):
 
 def many_seeds(sky, seeds):
     """With the four θ in turn."""
-    return sky.batch({name: np.resize(one, len(seeds)) for name, one in THETAS.items()}, seeds)
+    names = THETAS if sky.template == "simple" else ["log10_m_turn"]
+    return sky.batch({name: np.resize(THETAS[name], len(seeds)) for name in names}, seeds)
 
 
 @pytest.mark.parametrize("rsd", [False, True])
@@ -149,7 +194,11 @@ def test_a_seeds_skies_do_not_depend_on_the_other_seeds(rsd):
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize(
     "case",
-    [{"redshift_range": (7.0, 7.4)}, {"cells": 15, "redshift": 7.5, "dvdr": True, "rsd": True}],
+    [
+        {"redshift_range": (7.0, 7.4)},
+        {"cells": 15, "redshift": 7.5, "dvdr": True, "rsd": True, "fixed": {"DIM": 30}},
+        {"cells": 15, "redshift": 9.0, "template": "const-zeta"},
+    ],
 )
 def test_a_gpu_makes_the_same_skies_many_seeds_at_once(case):
     seeds = [7, 7, 7, 3, 9, 9, 7]
@@ -162,6 +211,16 @@ def test_a_gpu_makes_the_same_skies_many_seeds_at_once(case):
         gap = (getattr(on_gpu, field).cpu() - getattr(on_cpu, field)).abs()
         assert gap.gt(0.02).float().mean() < 1e-4
         assert gap.median() < 1e-4
+
+
+@pytest.mark.usefixtures("gpu")
+def test_seeds_that_do_not_fit_a_gpu_together_take_turns(monkeypatch):
+    sky, seeds = fast(redshift=8.0, dvdr=True, device="cuda"), [1, 1, 2, 3, 3, 3, 4, 5]
+    at_once, needed = many_seeds(sky, seeds), sky.peak_bytes({}, 8, 5)
+    monkeypatch.setattr(engine, "GPU_SEED_BYTES", 6e6)
+    assert sky.peak_bytes({}, 8, 5) == sky.peak_bytes({}, 8, 2) < needed
+    gap = (many_seeds(sky, seeds).brightness_mk - at_once.brightness_mk).abs()
+    assert gap.gt(0.02).float().mean() < 1e-4
 
 
 def test_a_known_seed_needs_no_new_matter(monkeypatch):
@@ -191,7 +250,7 @@ def test_more_escaping_photons_never_make_a_cell_neutral(f_star, a_star, a_esc, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"template": "Park19"}, "but not 'Park19'"),
+        ({"template": "minihalos"}, "but not 'minihalos'"),
         ({"fixed": {"USE_TS_FLUCT": True}}, "no USE_TS_FLUCT; use engine '21cmfast'"),
         ({"fixed": {"log10_l_x": 40}}, "use engine '21cmfast'"),
         ({"fixed": {"DIM": 40}}, "particles along a cell"),
