@@ -1,5 +1,6 @@
 """The mean history of a simulation's box, and the CMB optical depth that follows from it."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -14,7 +15,7 @@ from eorml.cosmology import hubble_per_mpc
 from eorml.fourier import SPACE
 from eorml.observables import Observable
 from eorml.plumbing.errors import SimulationError
-from eorml.sky.request import HISTORY_REACH, IONISED, Columns, Engine, Request, Values
+from eorml.sky.request import HISTORY_REACH, IONISED, Columns, Engine, Request, Values, cosmology_of
 
 HELIUM_BY_MASS = 0.24
 HELIUM_REIONISATION = 3.0
@@ -27,11 +28,12 @@ def from_boxes(
     engine: Engine, request: Request, values: Values, columns: Columns, seeds: Sequence[int]
 ) -> dict[str, Observable]:
     """The histories of gas without a memory, from a coeval box at every second node."""
-    inputs = engine.resolved(request, values)
+    with warnings.catch_warnings(action="ignore"):
+        inputs = engine.resolved(request, values)
     box = replace(request, slices=None, dvdr=False, rsd=False)
     low, high = HISTORY_REACH[0], inputs.get("Z_HEAT_MAX", HISTORY_REACH[1])
-    step, cosmology = inputs["ZPRIME_STEP_FACTOR"] ** 2, engine.cosmology(request, values)
-    nodes = replace(box, redshift=low).nodes(cosmology, step, high)
+    step = inputs["ZPRIME_STEP_FACTOR"] ** 2
+    nodes = replace(box, redshift=low).nodes(cosmology_of(inputs), step, high)
     neutral, signal = torch.zeros(2, len(seeds), len(nodes), device=engine.device())
     first = 0
     for seed, same in groupby(seeds):

@@ -69,6 +69,8 @@ class Physics:
     spin_temperature: bool = False
     recombinations: bool = False
     minihalos: bool = False
+    feedback: bool = False
+    """Whether reionisation raises the turnover mass, even without minihalos."""
     constant_efficiency: bool = False
     halo_scatter: bool = False
     upper_turnover: bool = False
@@ -85,6 +87,7 @@ class Physics:
             spin_temperature=inputs["USE_TS_FLUCT"],
             recombinations=inputs.get("INHOMO_RECO", inputs.get("RECOMB_MODEL") != "none"),
             minihalos=inputs["USE_MINI_HALOS"],
+            feedback=inputs.get("USE_REIONIZATION_PHOTOHEATING_FEEDBACK", False),
             constant_efficiency=inputs["SOURCE_MODEL"] == "CONST-ION-EFF",
             halo_scatter=inputs["SOURCE_MODEL"] in ("DEXM-ESF", "CHMF-SAMPLER")
             or inputs["HALO_SCALING_RELATIONS_MEDIAN"],
@@ -114,8 +117,8 @@ class Physics:
                 "t_STAR",
             ),
             (
-                varies and not (self.minihalos or self.halo_scatter),
-                "one population of galaxies without scatter (template 'simple' or 'Park19')",
+                varies and not (self.minihalos or self.feedback or self.halo_scatter),
+                "one population of galaxies, without scatter or feedback (template 'Park19')",
                 "uv_luminosity_function",
             ),
             (self.recombinations, "recombinations (template 'Park19')", "ALPHA_UVB"),

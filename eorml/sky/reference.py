@@ -5,6 +5,7 @@
 
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -17,7 +18,6 @@ import numpy as np
 import py21cmfast
 import torch
 from astropy import constants, units
-from astropy.cosmology import FLRW
 from py21cmfast.drivers import single_field
 from py21cmfast.wrapper import cfuncs, exceptions
 from torch import Tensor
@@ -26,6 +26,7 @@ from eorml.cube import Cube
 from eorml.observables import Observable
 from eorml.plumbing.errors import InputError, RangeError, SimulationError, unknown
 from eorml.sky import ranges, redshift_space, states
+from eorml.sky.haloes import log10_turnover_floor
 from eorml.sky.parameters import OURS, RENAMED_IN_4_3, Physics, canonical
 from eorml.sky.request import (
     LEAST_LOG10_DENSITY,
@@ -40,6 +41,12 @@ from eorml.sky.request import (
 VERSION = py21cmfast.__version__
 PHYSICS_VERSION = "4.1" if VERSION.startswith("4.1.") else "4.3"
 WITHOUT_FILES = {"write": False, "regenerate": True}
+HISTORIES = {
+    "neutral_fraction": "neutral_fraction",
+    "brightness_temp": "global_signal_mk",
+    "spin_temperature": "spin_temperature_k",
+    "kinetic_temp_neutral": "kinetic_temperature_k",
+}
 STRUCTS = ("cosmo_params", "simulation_options", "matter_options", "astro_options", "astro_params")
 SEEDING_BYTES = 537e6  # 21cmFAST draws its generator's seed from a list of 2**27 integers.
 
@@ -62,11 +69,12 @@ def build_inputs(request: Request, values: Values, seed: int = 0) -> Inputs:
     ranges.require_read_as_given(values, full)
     ranges.require_in_range(full)  # A template file can hold anything.
     ranges.require_consistent(request, full)
+    cosmology = inputs.cosmo_params.cosmo
     nodes: tuple[float, ...] = ()
     if inputs.evolution_required:
-        nodes = request.nodes(cosmology(inputs), options.ZPRIME_STEP_FACTOR, options.Z_HEAT_MAX)
+        nodes = request.nodes(cosmology, options.ZPRIME_STEP_FACTOR, options.Z_HEAT_MAX)
     elif request.slices:
-        nodes = request.cone(cosmology(inputs)).nodes(options.ZPRIME_STEP_FACTOR)
+        nodes = request.cone(cosmology).nodes(options.ZPRIME_STEP_FACTOR)
     if "optical_depth" in request.observables and full["PHOTON_CONS_TYPE"] == "z-photoncons":
         end = min(full["PHOTONCONS_CALIBRATION_END"], request.redshift)
         nodes = tuple(node for node in nodes if node >= end)
@@ -118,10 +126,6 @@ def resolved(inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def cosmology(inputs: Inputs) -> FLRW:
-    return inputs.cosmo_params.cosmo
-
-
 @dataclass(frozen=True)
 class ReferenceEngine(Engine):
     @property
@@ -134,15 +138,12 @@ class ReferenceEngine(Engine):
     def default_physics_version(self) -> str:
         return PHYSICS_VERSION
 
-    def cosmology(self, request: Request, values: Values) -> FLRW:
-        return cosmology(build_inputs(request, values))
-
     def physics(self, request: Request, values: Values) -> Physics:
-        return Physics.of(self.resolved(request, values))
+        with _quiet():
+            return Physics.of(self.resolved(request, values))
 
     def resolved(self, request: Request, values: Values) -> dict[str, Any]:
-        with _quiet():
-            return resolved(build_inputs(request, values))
+        return resolved(build_inputs(request, values))
 
     def versions(self, request: Request) -> dict[str, str]:
         return {"engine_version": VERSION}
@@ -166,7 +167,8 @@ class ReferenceEngine(Engine):
         return 100e6 + max(SEEDING_BYTES, 4 * (7 * particles + boxes * cells + cone))
 
     def distinct_seed(self, request: Request, values: Values, seed: int, pool: int) -> int:
-        return states.in_pool(seed, pool, self.resolved(request, values)["N_THREADS"])
+        with _quiet():
+            return states.in_pool(seed, pool, self.resolved(request, values)["N_THREADS"])
 
     def simulate(
         self, request: Request, values: Values, columns: Columns, seeds: Sequence[int]
@@ -281,14 +283,19 @@ def _simulate(request: Request, values: Values, seed: int) -> Cube:
     single = {name: np.asarray(fields[name], np.float32) for name in wanted}
     if not all(np.isfinite(field).all() for field in single.values()):
         raise SimulationError("21cmFAST gave NaN or infinite voxels with these inputs")
+    axes, cosmology = {"redshift": inputs.node_redshifts[::-1]}, inputs.cosmo_params.cosmo
     cube = Cube(
         single["brightness_temp"],
         request.cell_mpc,
-        request.cone(cosmology(inputs)).redshifts if request.slices else request.redshift,
+        request.cone(cosmology).redshifts if request.slices else request.redshift,
         neutral_fraction=single["neutral_fraction"],
         spin_temperature_k=single.get("spin_temperature"),
-        observables=_histories(inputs, means) if inputs.evolution_required else None,
-        cosmology=cosmology(inputs),
+        observables={
+            HISTORIES[name]: Observable(torch.tensor(np.float32(means[name])).flip(0), axes)
+            for name in HISTORIES
+            if name in means and inputs.evolution_required
+        },
+        cosmology=cosmology,
     )
     if not request.rsd:
         return cube
@@ -299,29 +306,33 @@ def _simulate(request: Request, values: Values, seed: int) -> Cube:
 def _coeval(
     request: Request, inputs: Inputs, initial: Any, wanted: list[str]
 ) -> tuple[Values, Values]:
-    """The wanted fields, and the means of all fields at each node that was run."""
-    redshifts = [request.redshift]
-    if request.history and inputs.node_redshifts:
-        redshifts.append(inputs.node_redshifts[-1])
-    fields: dict[str, np.ndarray] = {}
-    means: dict[str, list[float]] = {name: [] for name in _averaged(inputs)}
-    for box, _ in py21cmfast.generate_coeval(
-        inputs=inputs, initial_conditions=initial, out_redshifts=redshifts, **WITHOUT_FILES
-    ):
-        if box.redshift == request.redshift:
-            fields = {name: getattr(box, name) for name in wanted}
-            if request.dvdr:
-                fields["brightness_temp"] = box.include_dvdr_in_tau21()
-        if box.redshift in inputs.node_redshifts:
-            for name, history in means.items():
-                history.append(np.mean(getattr(box, name)))
+    """The wanted fields, and the means of the `HISTORIES` at each node if they are asked for."""
+    nodes = inputs.node_redshifts
+    runs = [[request.redshift]]
+    if request.history and nodes:
+        # 4.3 cannot go on from a box between two nodes, so its history needs a run of its own.
+        runs = [[request.redshift, *nodes]] if PHYSICS_VERSION == "4.1" else [*runs, nodes]
+    averaged = [name for name in HISTORIES if "spin_temperature" in wanted or name in wanted]
+    fields = {}
+    for redshifts in runs:
+        means = defaultdict(list)
+        for box, _ in py21cmfast.generate_coeval(
+            inputs=inputs, initial_conditions=initial, out_redshifts=redshifts, **WITHOUT_FILES
+        ):
+            if box.redshift == request.redshift:
+                fields = {name: getattr(box, name) for name in wanted}
+                if request.dvdr:
+                    fields["brightness_temp"] = box.include_dvdr_in_tau21()
+            if request.history and box.redshift in nodes:
+                for name in averaged:
+                    means[name].append(np.mean(getattr(box, name)))
     return fields, means
 
 
 def _light_cone(
     request: Request, inputs: Inputs, initial: Any, wanted: list[str]
 ) -> tuple[Values, Values]:
-    cone = request.cone(cosmology(inputs))
+    cone = request.cone(inputs.cosmo_params.cosmo)
     lightconer = py21cmfast.RectilinearLightconer(
         lc_distances=cone.distances_mpc * units.Mpc,
         cosmo=cone.cosmology,
@@ -338,30 +349,20 @@ def _light_cone(
     return made.lightcones, made.global_quantities
 
 
-def _averaged(inputs: Inputs) -> dict[str, str]:
-    """The names of the histories that a run has, by the names of their fields in 21cmFAST."""
-    names = {"neutral_fraction": "neutral_fraction", "brightness_temp": "global_signal_mk"}
-    if inputs.astro_options.USE_TS_FLUCT:
-        names["spin_temperature"] = "spin_temperature_k"
-        names["kinetic_temp_neutral"] = "kinetic_temperature_k"
-    return names
-
-
-def _histories(inputs: Inputs, means: Values) -> dict[str, Observable]:
-    axes = {"redshift": inputs.node_redshifts[: len(means["neutral_fraction"])][::-1]}
-    return {
-        ours: Observable(torch.tensor(np.array(means[theirs], np.float32)).flip(0), axes)
-        for theirs, ours in _averaged(inputs).items()
-    }
-
-
 def _luminosity_function(request: Request, values: Values) -> np.ndarray:
+    """4.3's function ignores M_TURN, so it is given the least one, and the rest is done here."""
     with _running(request, values) as inputs:
-        magnitudes, _, densities = py21cmfast.compute_luminosity_function(
-            inputs=inputs, redshifts=UV_REDSHIFTS, nbins=2000, component="acg"
+        lowest = {_installed_names()["M_TURN"]: 1.0}
+        magnitudes, masses, densities = py21cmfast.compute_luminosity_function(
+            inputs=inputs.evolve_input_structs(**lowest),
+            redshifts=UV_REDSHIFTS,
+            nbins=2000,
+            component="acg",
         )
-    least = LEAST_LOG10_DENSITY
-    rows = zip(magnitudes[:, ::-1], np.nan_to_num(densities[:, ::-1], nan=least), strict=True)
+    full, least = resolved(inputs), LEAST_LOG10_DENSITY
+    floors = np.array([[log10_turnover_floor(full, z, PHYSICS_VERSION)] for z in UV_REDSHIFTS])
+    densities -= (10 ** full["M_TURN"] - 10**floors).clip(0) / masses / np.log(10)
+    rows = zip(magnitudes[:, ::-1], np.fmax(densities[:, ::-1], least), strict=True)
     return np.array([np.interp(MAGNITUDES, x, y, least, least) for x, y in rows])
 
 
@@ -370,10 +371,8 @@ def initial_conditions(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The particles' linear density, and the cells' first- and second-order displacements."""
     # They do not depend on the astrophysics, which need not be this release's.
-    box = Request(
-        "simple", request.cells, request.box_mpc, 8.0, None, False, False, PHYSICS_VERSION
-    )
-    with _running(box, values, seed) as inputs:
+    box = Request("simple", request.cells, request.box_mpc, 8.0, slices=None, dvdr=False)
+    with _running(replace(box, physics_version=PHYSICS_VERSION), values, seed) as inputs:
         initial = py21cmfast.compute_initial_conditions(inputs=inputs)
     first, second = (
         np.stack([initial.get(f"lowres_v{axis}{order}") for axis in "xyz"])

@@ -14,7 +14,7 @@ from astropy import units
 from astropy.cosmology import FLRW
 from torch import Tensor
 
-from eorml.cosmology import distance_mpc, redshifts_at, slice_redshifts
+from eorml.cosmology import distance_mpc, planck, redshifts_at, slice_redshifts
 from eorml.cube import Cube
 from eorml.plumbing.errors import RangeError
 from eorml.sky.parameters import Physics
@@ -51,14 +51,14 @@ class Engine(Protocol):
     def default_physics_version(self) -> str:
         """The release of 21cmFAST whose physics it follows, unless it is told another."""
 
-    def cosmology(self, request: Request, values: Values) -> FLRW:
-        """The cosmology of these inputs. It refuses any that the engine cannot simulate."""
-
     def physics(self, request: Request, values: Values) -> Physics:
         """The switches that these inputs set."""
 
     def resolved(self, request: Request, values: Values) -> dict[str, Any]:
-        """Every input that it reads, with the template's values filled in."""
+        """Every input that it reads, with the template's values filled in.
+
+        It refuses inputs that the engine cannot simulate.
+        """
 
     def versions(self, request: Request) -> dict[str, str]:
         """What else decides its skies."""
@@ -155,6 +155,11 @@ class Request:
             f"R_BUBBLE_MAX = {radius_mpc:g} Mpc; use box_mpc of {3 * radius_mpc:g} or more, "
             f"or fix R_BUBBLE_MAX at {self.box_mpc // 3:g} or less"
         )
+
+
+def cosmology_of(inputs: Values) -> FLRW:
+    """The cosmology among an engine's resolved inputs."""
+    return planck(inputs["hlittle"], inputs["OMm"], inputs["OMb"])
 
 
 def stepped(redshift: float, factor: float) -> float:

@@ -31,6 +31,7 @@ from eorml.sky.request import (
     Columns,
     Engine,
     Request,
+    cosmology_of,
     count_slices,
 )
 from eorml.sky.torch_engine import TorchEngine, reference_engine
@@ -125,12 +126,12 @@ class Simulator(Record, Sky):
         )
         # A light cone's length needs the cosmology, which a plain box gives.
         box = replace(self._request, dvdr=False) if self.redshift_range else self._request
-        cosmology = self._engine.cosmology(box, self._fixed)
-        self._first_light = self._engine.resolved(box, self._fixed).get("Z_HEAT_MAX", math.inf)
+        inputs = self._engine.resolved(box, self._fixed)
+        self._first_light = inputs.get("Z_HEAT_MAX", math.inf)
         if self.redshift or self.redshift_range:
             self._require_sources_at(redshifts[-1])
         if self.redshift_range:
-            slices = count_slices(self.redshift_range, self._request.cell_mpc, cosmology)
+            slices = count_slices(self.redshift_range, box.cell_mpc, cosmology_of(inputs))
             Range(2, MOST_SLICES).require("the light cone's number of slices", slices)
             self._request = replace(self._request, slices=slices)
             self.geometry()  # The engine checks the cone's nodes too.
@@ -197,13 +198,12 @@ class Simulator(Record, Sky):
     def geometry(self, parameters: Mapping[str, Any] | None = None) -> Geometry:
         """The grid of the sky with these parameters, without simulating it."""
         request, values = self._resolve(by_name(parameters))
-        with warnings.catch_warnings(action="ignore"):
-            cosmology = self._engine.cosmology(request, values)
+        inputs = self._inputs(request, values)
+        cosmology = cosmology_of(inputs)
         if request.slices:
             redshifts = tuple(replace(request, rsd=False).cone(cosmology).redshifts.tolist())
         else:
-            stretch = self._engine.resolved(request, values).get("NON_CUBIC_FACTOR", 1)
-            redshifts = (request.redshift,) * int(self.cells * stretch)
+            redshifts = (request.redshift,) * int(self.cells * inputs.get("NON_CUBIC_FACTOR", 1))
         shape = (self.cells, self.cells, len(redshifts))
         return Geometry(shape, request.cell_mpc, redshifts, cosmology)
 
@@ -261,8 +261,13 @@ class Simulator(Record, Sky):
         for newer in ("rsd", "observables"):
             if not settings[newer]:
                 del settings[newer]  # Campaigns from before this setting must still match.
-        inputs = self._engine.resolved(self._request, self._fixed)
+        inputs = self._inputs(self._request, self._fixed)
         return settings | self._engine.versions(self._request) | {"inputs": inputs}
+
+    def _inputs(self, request: Request, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Every input, without the advice that 21cmFAST gave when this simulator was built."""
+        with warnings.catch_warnings(action="ignore"):
+            return self._engine.resolved(request, values)
 
     def _physics(self, request: Request, values: Mapping[str, Any]) -> Physics:
         luminosity = "uv_luminosity_function" in self.observables

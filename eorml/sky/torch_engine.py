@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from astropy.cosmology import FLRW
 from torch import Tensor
 
 from eorml.cube import Cube
@@ -50,14 +49,12 @@ class TorchEngine(Engine):
     def settings(self, request: Request, values: Values) -> Settings:
         return _inputs(request).split(request, values, {}, 1, self.tables)[0]
 
-    def cosmology(self, request: Request, values: Values) -> FLRW:
-        return self.settings(request, values).cosmology
-
     def physics(self, request: Request, values: Values) -> Physics:
         physics = template_for(request).physics
         return replace(physics, turnover_is_mass=values.get("M_MIN_in_Mass", True))
 
     def resolved(self, request: Request, values: Values) -> dict[str, Any]:
+        self.settings(request, values)
         return _inputs(request).resolved(values)
 
     def versions(self, request: Request) -> dict[str, str]:

@@ -9,6 +9,8 @@ import eorml as eo
 from eorml.cosmology import planck
 from eorml.observables import Observable
 from eorml.sky import histories, reference
+from eorml.sky.parameters import canonical
+from eorml.sky.request import Request
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 BOX = {"cells": 8, "box_mpc": 48, "redshift": 8.0}
@@ -95,12 +97,17 @@ def test_the_luminosity_function_is_21cmfasts():
     # and its masses are up to 0.1% off those of its magnitudes.
     wrong = ((ours.values - theirs.values).abs() > 0.01) & seen
     assert wrong.sum(-1).max() <= 1
-    magnitudes, _, density = p21.compute_luminosity_function(
-        inputs=INPUTS, redshifts=[7.0], component="acg"
+    # A plain call of 4.3's function ignores M_TURN, so there it is right only under the floor.
+    row = 0 if reference.PHYSICS_VERSION == "4.1" else 3
+    values = {canonical(name): float(column[row]) for name, column in theta.items()}
+    inputs = reference.build_inputs(
+        Request("simple", 8, 48.0, 8.0, None, False, False, reference.PHYSICS_VERSION), values
     )
-    direct = np.interp(-17.3, magnitudes[0, ::-1], density[0, ::-1])
-    assert float(ours.at(redshift=7, magnitude=-17.3)[0]) == pytest.approx(direct, abs=0.005)
-    assert fast.describe().get("physics_version", "4.1") == reference.PHYSICS_VERSION
+    magnitudes, _, density = p21.compute_luminosity_function(
+        inputs=inputs, redshifts=[7.0], nbins=500, component="acg"
+    )
+    direct = np.interp(-11.3, magnitudes[0, ::-1], density[0, ::-1])
+    assert float(ours.at(redshift=7, magnitude=-11.3)[row]) == pytest.approx(direct, abs=0.005)
 
 
 @pytest.mark.parametrize("engine", ["torch", "21cmfast"])

@@ -8,6 +8,7 @@ from astropy import constants, units
 from py21cmfast import rsds
 
 import eorml as eo
+from eorml import fourier
 from eorml.cosmology import hubble_per_mpc, planck
 from eorml.geometry import Geometry
 from eorml.sky import redshift_space
@@ -62,6 +63,20 @@ def test_the_truth_moves_with_the_brightness(rng):
     assert not torch.equal(seen.neutral_fraction == 0, neutral == 0)
     assert 0 <= seen.neutral_fraction.min() <= seen.neutral_fraction.max() <= 1
     assert seen.brightness_mk.sum() == pytest.approx(20 * neutral.sum())
+
+
+@pytest.mark.parametrize(("dvdr", "rsd", "times"), [(1, 0, 1), (0, 1, 1), (1, 1, 2)])
+def test_each_option_adds_the_kaiser_term_once(dvdr, rsd, times):
+    """δ_s = (1 + f μ²) δ for neutral gas (Kaiser 1987); docs/simulator.md quotes these figures."""
+    plain = eo.Simulator(engine="torch", cells=32, box_mpc=192, redshift=25.0, device="cpu")
+    cubes = (sky(seed=1) for sky in (plain, plain.replace(dvdr=dvdr, rsd=rsd)))
+    real, seen = (torch.fft.rfftn(cube.brightness_mk.double()) for cube in cubes)
+    k = fourier.magnitude(plain.geometry())
+    long = (k > 0) & (k < 0.12)
+    term = (real * (k[0, 0] / k) ** 2)[long]
+    growth_rate = ((seen - real)[long] * term.conj()).sum().real / term.abs().square().sum()
+    print(f"dvdr={dvdr}, rsd={rsd}: {growth_rate:.3f}")
+    assert float(growth_rate) == pytest.approx(times, abs=0.07)
 
 
 def test_a_box_is_21cmfasts_on_both_engines():

@@ -85,16 +85,18 @@ def test_the_parameters_called_ignored_are_those_that_change_nothing():
         "F_STAR10 ALPHA_STAR F_ESC10 ALPHA_ESC M_TURN POP2_ION R_BUBBLE_MAX t_STAR L_X NU_X_THRESH "
         "HII_EFF_FACTOR F_ESC7_MINI ION_Tvir_MIN SIGMA_STAR T_RE ALPHA_UVB MAX_DVDR CLUMPING_FACTOR"
     )
+    ignored = {}
     for name in names.split():
-        changed = (
-            0.7 * values[name] if name in ("R_BUBBLE_MAX", "POP2_ION") else 1.05 * values[name]
-        )
-        prior = eo.Prior(**{name: sorted([values[name], changed])})
-        if torch.equal(sky({name: changed}, seed=5).brightness_mk, fiducial):
-            with pytest.raises(eo.InputError, match=f"{name} changes nothing"):
-                sky.check(prior)
+        changed = values[name] * (0.7 if name in ("R_BUBBLE_MAX", "POP2_ION") else 1.05)
+        try:
+            sky.check(eo.Prior(**{name: sorted([values[name], changed])}))
+        except eo.InputError as error:
+            assert f"{name} changes nothing" in str(error)
+            ignored[name] = changed
         else:
-            sky.check(prior)
+            assert not torch.equal(sky({name: changed}, seed=5).brightness_mk, fiducial)
+    assert len(ignored) == 11
+    assert torch.equal(sky(ignored, seed=5).brightness_mk, fiducial)
 
 
 @pytest.mark.parametrize(
