@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
-from eorml.campaign.differences import WIDEST_STEP, Differences
+from eorml.campaign.differences import Differences
 from eorml.campaign.stencil import MOST_POINTS, Bank, Running, Stencil, Summaries
 from eorml.campaign.steps import lay_out, scales_of, steps_for  # noqa: F401
 from eorml.campaign.workers import Workers
@@ -23,6 +23,7 @@ from eorml.prior import Prior, rows_of
 
 PILOT_PAIRS = 10
 NARROWINGS = 3
+LONGEST_STEP = 1.25  # In standard deviations of the data; `WIDEST_STEP`, less a pilot's error.
 ALL_SUBSETS = 4  # A longer combination is compared with fewer of its parts, as there are 2ⁿ.
 
 
@@ -168,7 +169,7 @@ def fisher_distribution(
         max_pairs: `pairs` is doubled, up to this, while noise in the derivatives hides a
             summary's gain. By default it is four times `pairs`.
         steps: by default a sixth of each prior's standard deviation, or less at points where that
-            would move the data by over 1.5 standard deviations. The other arguments are those of
+            would move the data by over 1.25 standard deviations. The other arguments are those of
             `simulate_differences`.
     """
     if not 1 <= points <= MOST_POINTS:
@@ -206,7 +207,7 @@ def _excess(pilot: Stencil) -> Tensor:
             found = estimate(pilot.of(name, point=point))
             moves[point] = moves[point].maximum(found.least_precisions() * steps)
     # A response that is far from linear overstates the excess, so no round takes more than 32.
-    return moves.log2().ceil().exp2().clamp(max=32).where(moves > WIDEST_STEP, 1)
+    return moves.log2().ceil().exp2().clamp(max=32).where(moves > LONGEST_STEP, 1)
 
 
 def _measurable(stencil: Stencil) -> list[str]:

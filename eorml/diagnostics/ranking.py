@@ -82,11 +82,17 @@ class Information:
             name: torch.cat([one.errors_dex[name] for one in points])
             for name in points[0].errors_dex
         }
-        columns = {
-            name: torch.cat([getattr(one, name) for one in points])
-            for name in vars(points[0]).keys() - {"shifts", "errors_dex"}
-        }
-        return cls(**columns, shifts=shifts, errors_dex=errors)
+        return cls(
+            log_det=torch.cat([one.log_det for one in points]),
+            log_det_error=torch.cat([one.log_det_error for one in points]),
+            log_det_with_prior=torch.cat([one.log_det_with_prior for one in points]),
+            gain=torch.cat([one.gain for one in points]),
+            variances=torch.cat([one.variances for one in points]),
+            shifts=shifts,
+            step_sigmas=torch.cat([one.step_sigmas for one in points]),
+            hidden=torch.cat([one.hidden for one in points]),
+            errors_dex=errors,
+        )
 
     def at_least(self, part: Information) -> Information:
         """Raised, wherever it is lower, to that of a part of its data. Its error stays its own."""
@@ -150,7 +156,7 @@ def ranking_results(ranked: Mapping[str, Information], alone: Collection[str]) -
     singles = {name: one for name, one in ranked.items() if name in alone}
     leader = next(iter(singles.values()))
     return {
-        "verdict": verdict(singles) + caveats(ranked),
+        "verdict": verdict(singles) + caveats(ranked, singles),
         "ranking": {name: _row(one, leader) for name, one in ranked.items()},
     }
 
@@ -181,12 +187,9 @@ def verdict(ranked: Mapping[str, Information]) -> str:
     return f"'{first}' wins: it {start}, and {lead:.2f} ± {error:.2f} more than '{second}'."
 
 
-def caveats(ranked: Mapping[str, Information]) -> str:
-    text = ""
-    # The steps that we choose may pass the limit by as much as the pilot's error.
-    if (
-        widest := max(float(one.step_sigmas.median()) for one in ranked.values())
-    ) > 2 * WIDEST_STEP:
+def caveats(ranked: Mapping[str, Information], alone: Collection[str]) -> str:
+    text, widest = "", max(float(ranked[name].step_sigmas.median()) for name in alone)
+    if widest > WIDEST_STEP:
         text += (
             f" A step moves the data by {widest:.2g} standard deviations, which flatters curved "
             "summaries such as networks; give smaller fisher.steps, or leave them out."

@@ -87,7 +87,7 @@ def occupied(geometry: Geometry) -> np.ndarray:
     return np.unique(k_perp.hypot(k_par).numpy()[modes.numpy() > 0])
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=64)
 def binning(
     geometry: Geometry,
     edges: tuple[tuple[float, ...], ...],

@@ -88,7 +88,7 @@ def _total(block: Tensor) -> Tensor:
     return 2 * block.flatten(-3).sum(-1).double() - block[..., 0].flatten(-2).sum(-1).double()
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _plan(
     geometry: Geometry, edges: tuple[float, ...], shape: str, device: torch.device
 ) -> tuple[list[_Shell], list[Triple], Bins]:
@@ -102,12 +102,12 @@ def _plan(
             f"these k_edges make {len(triples):,} kinds of triangle, and the limit is "
             f"{MOST_TRIPLES:,}; use fewer bins, or triangles = 'isosceles'"
         )
-    widest = blocks.reach_below(geometry, edges[-1])
+    widest = blocks.reach_below(geometry.shape, geometry.cell_mpc, edges[-1])
     k = blocks.crop(fourier.magnitude(geometry), widest)
     shell_of = bin_of(k, edges).where(blocks.crop(geometry.kept_modes(), widest), -1)
     shells = []
     for index, high in enumerate(edges[1:]):
-        reach = blocks.reach_below(geometry, high)
+        reach = blocks.reach_below(geometry.shape, geometry.cell_mpc, high)
         mask = (blocks.crop(shell_of, reach) == index).float()
         count = _total(mask.double())
         mean_k = _total(blocks.crop(k, reach) * mask) / count

@@ -22,12 +22,9 @@ Triple = tuple[int, int, int]
 FEW_MODES = 48
 
 
-def reach_below(geometry: Geometry, k_max: float) -> Triple:
+def reach_below(shape: Triple, cell_mpc: float, k_max: float) -> Triple:
     """The reach of the modes with |k| ≤ `k_max`, leaving out an even grid's Nyquist modes."""
-    x, y, z = (
-        int(min(k_max * size * geometry.cell_mpc / (2 * math.pi), (size - 1) // 2))
-        for size in geometry.shape
-    )
+    x, y, z = (int(min(k_max * size * cell_mpc / (2 * math.pi), (size - 1) // 2)) for size in shape)
     return x, y, z
 
 

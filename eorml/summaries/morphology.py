@@ -14,7 +14,6 @@ from eorml.plumbing.record import NonNegative, Numbers, Sizes
 from eorml.protocols import Bins
 from eorml.summaries.base import Statistic, at_most, grid_of, ratio
 from eorml.summaries.blocks import smoothed
-from eorml.summaries.bubbles import BubbleSizes  # noqa: F401
 
 
 def _centred(brightness: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class WaveletScattering(Statistic):
                 f"scales_mpc must lie between half a cell and half the section, "
                 f"{geometry.cell_mpc / 2:g} to {side / 2:g} Mpc"
             )
-        grid = (geometry, brightness.device, brightness.dtype)
+        grid = (geometry.shape, geometry.cell_mpc, brightness.device, brightness.dtype)
         spectrum = _fluctuations(brightness, _wavelet(scales[0], self.max_degree, *grid).reach)
         first = zeros(brightness.shape, brightness.device, brightness.dtype, fill=False)
         values, paths = [], []
@@ -114,23 +114,26 @@ class _Wavelet:
 
 @lru_cache(maxsize=64)
 def _wavelet(
-    sigma: float, degree: int, geometry: Geometry, device: torch.device, dtype: torch.dtype
+    sigma: float,
+    degree: int,
+    shape: blocks.Triple,
+    cell_mpc: float,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> _Wavelet:
     # The k σ at which (k σ)^l exp(−k²σ²/2) has fallen to ten rounding errors.
     edge = math.sqrt(-2 * math.log(10 * torch.finfo(dtype).eps) + degree * math.log(50))
     reach, axes = [], []
-    for size, needed in zip(
-        geometry.shape, blocks.reach_below(geometry, edge / sigma), strict=True
-    ):
+    for size, needed in zip(shape, blocks.reach_below(shape, cell_mpc, edge / sigma), strict=True):
         reach.append(blocks.worth_cropping(needed, size // 2))
         numbers = fourier.mode_numbers(min(2 * reach[-1] + 1, size)).double()
-        k_sigma = numbers * (2 * math.pi * sigma / (size * geometry.cell_mpc))
+        k_sigma = numbers * (2 * math.pi * sigma / (size * cell_mpc))
         # This also leaves out the Nyquist modes, which have no direction.
         axes.append(torch.stack([k_sigma, (-0.5 * k_sigma**2).exp() * (numbers.abs() <= needed)]))
     (x, along_x), (y, along_y) = axes[0][..., None, None], axes[1][..., None]
     z, along_z = axes[2][:, : reach[2] + 1]
     across = y**2 + z**2
-    envelope = along_y * along_z * (across < edge**2) * (-1j) ** degree / geometry.voxels
+    envelope = along_y * along_z * (across < edge**2) * (-1j) ** degree / math.prod(shape)
     polar, around = [], []
     for m in range(degree + 1):
         # k^(l − m) times the m-th derivative of the Legendre polynomial at kx / k.
@@ -148,4 +151,4 @@ def _wavelet(
         turn = math.prod([y + 1j * z] * m, start=torch.ones_like(envelope))
         parts = (turn.real, turn.imag) if m else (turn.real,)
         around.append([(envelope * part).to(device, dtype.to_complex()) for part in parts])
-    return _Wavelet(geometry.shape, (reach[0], reach[1], reach[2]), polar, around)
+    return _Wavelet(shape, (reach[0], reach[1], reach[2]), polar, around)

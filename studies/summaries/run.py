@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import eorml as eo
+from eorml.summaries.base import Statistic
 
 QUICK = "--quick" in sys.argv
 PARTS = set(sys.argv[1:]) - {"--quick"} or {"fisher", "posteriors", "idealised"}
@@ -135,6 +136,7 @@ def distribution(name, summaries, points, seed, workers):
         steps=STEPS,
         skies=SKIES,
         pairs=PAIRS,
+        max_pairs=PAIRS,
         seed=seed,
         workers=workers,
     )
@@ -207,7 +209,7 @@ def idealised(summaries, best, workers):
     edges = np.linspace(0, 0.63, sized(5, 3))
     whole = eo.PowerSpectrum2D(k_perp_edges=edges, k_par_edges=edges, **CUT)
     # Networks refuse data unlike those that trained them.
-    measured = {one: summaries[one] for one in best if isinstance(summaries[one], eo.Summary)}
+    measured = {one: summaries[one] for one in best if isinstance(summaries[one], Statistic)}
     (telescope, wedge), results = MODEL.steps, {}
     for name, steps, power, finer in (
         ("no wedge", [telescope], whole, 6),

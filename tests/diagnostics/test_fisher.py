@@ -177,7 +177,8 @@ def test_leads_have_honest_errors_and_known_parameters_drop_out(pool, tmp_path):
     )
     assert abs(lead - np.log(2)) < 3 * error < 0.3 and abs(ratio[0] - 2) < 3 * ratio[1] < 0.6
     np.testing.assert_allclose(ranked["all"].step_sigmas, 4.8 * 8, rtol=0.1)
-    assert "smaller fisher.steps" in caveats(ranked) and "rough" not in caveats(ranked)
+    warnings = caveats(ranked, summaries)
+    assert "smaller fisher.steps" in warnings and "lower bound" not in warnings
     assert verdict(ranked).startswith("'all' wins")
     assert "tied" in verdict({name: one for name, one in ranked.items() if name != "all"})
     np.testing.assert_allclose(ranked["all"].variances[:, 0], 2 / 32, rtol=0.2)

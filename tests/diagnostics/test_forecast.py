@@ -83,7 +83,7 @@ def test_errors_are_exact_for_every_form_of_prior(form, tmp_path):
     # One bank of seeds serves all points, so they share their error.
     ratios = (-information.log_det / 2).exp() / (a / 16)
     assert abs(ratios.mean() - 1) < 0.1 and ratios.max() / ratios.min() < 1.01
-    assert information.step_sigmas.max() < 1.6
+    assert information.step_sigmas.max() < 1.5
     assert bool(found.logarithmic) == (
         form in ("log-uniform", "log-normal", "half-Cauchy", "custom")
     )
