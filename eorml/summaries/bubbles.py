@@ -1,6 +1,5 @@
 """The sizes of ionised regions, whether the neutral gas round them emits or absorbs."""
 
-import math
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -14,8 +13,11 @@ from eorml.protocols import Bins
 from eorml.summaries.base import BinEdges, Statistic, grid_of, ratio
 from eorml.summaries.blocks import smoothed
 
-# The mean brightness of hot, neutral gas at z = 9, with a tenth to spare for other cosmologies.
-SATURATED_MK = 30.0
+# Hot, neutral gas at z = 9 emits 27 mK. Half of it ionised has an rms of half that, and density
+# fluctuations add a little, so no emitting sky varies by more than this.
+EMISSION_RMS_MK = 16.0
+PIXEL_MPC = 6.0  # The rms is measured in pixels this wide, as most noise is on smaller scales.
+WINDOW = 17  # Slices of a lightcone over which the rms is measured.
 
 
 class BubbleSizes(Statistic):
@@ -28,7 +30,8 @@ class BubbleSizes(Statistic):
     In a clean sky, gas is ionised where |T| ≤ `threshold_mk`, so absorbing gas counts as neutral.
     An interferometer loses the mean, which leaves ionised gas below zero if the neutral gas emits
     and above zero if it absorbs. There the ionised side is T ≤ `threshold_mk`, or
-    −T ≤ `threshold_mk` in a section with regions too dark for any emitting sky.
+    −T ≤ `threshold_mk` at redshifts where the sky varies more than any emitting sky can. A weaker
+    signal does not show its sign, and is taken as emission unless `ionised` says otherwise.
     """
 
     kind: ClassVar[str] = "bubble-sizes"
@@ -63,7 +66,7 @@ class BubbleSizes(Statistic):
         if self.ionised != "auto":
             return (field if self.ionised == "dark" else -field) <= self.threshold_mk
         if geometry.filters or self.threshold_mk < 0:
-            return _as_emission(field, geometry) <= self.threshold_mk
+            return field * _signs(brightness, geometry) <= self.threshold_mk
         size = brightness.abs()
         # Only a sky without noise has voxels that are exactly zero.
         clean = _each(size.flatten(1).amin(1) == 0)
@@ -79,7 +82,7 @@ class BubbleSizes(Statistic):
             # Smoothing leaves no zero, so a voxel is ionised if most of its surroundings are.
             level = smoothed(size.sign(), geometry, self.smoothing_mpc) - 0.5
         if observed.any():
-            level = _as_emission(field, geometry).where(observed, level)
+            level = (field * _signs(brightness, geometry)).where(observed, level)
         return level <= self.threshold_mk
 
 
@@ -87,25 +90,23 @@ def _each(values: Tensor) -> Tensor:
     return values.view(-1, 1, 1, 1)
 
 
-def _as_emission(field: Tensor, geometry: Geometry) -> Tensor:
-    """Fields without a mean, with the sign turned in those whose neutral gas must be absorbing.
+def _signs(brightness: Tensor, geometry: Geometry) -> Tensor:
+    """(batch, 1, 1, slices): −1 where the neutral gas of an observed sky must absorb, and else 1.
 
-    Emission saturates, so no part of an emitting sky lies further below its mean than the
-    brightness of hot, neutral gas. Noise can, but it is no wider than the bright tail, whose 90th
-    and 99th percentiles would be 1.05 σ apart. Four times that is allowed for.
+    Emission saturates and absorption does not, so a strong signal is absorption. Its variance is
+    taken between neighbouring slices, whose noise is independent, less four standard errors.
     """
-    voxels = field.flatten(1)
-    stride = geometry.voxels // 4096 + 1
-    while math.gcd(stride, geometry.voxels) > 1:  # The sample then visits every row and slice.
-        stride += 1
-    sample = voxels[:, ::stride]
-    darkest, bright, brightest = (
-        sample.kthvalue(max(1, round(share * sample.shape[1]))).values
-        for share in (0.01, 0.9, 0.99)
-    )
-    floor = -SATURATED_MK * math.sqrt((1 + geometry.redshifts[-1]) / 10)
-    absorbing = darkest < floor - 4 * (brightest - bright)
-    return field * _each(1 - 2 * absorbing.to(field.dtype))
+    slices = geometry.shape[2]
+    width = min(max(1, round(PIXEL_MPC / geometry.cell_mpc)), *geometry.shape[:2])
+    pixels = brightness.unfold(1, width, width).sum(4).unfold(2, width, width).sum(4) / width**2
+    pixels = pixels - pixels.mean((1, 2), keepdim=True)
+    products = (pixels * pixels.roll(1, 3)).mean((1, 2))
+    count = min(WINDOW, slices) if geometry.is_light_cone else slices
+    windows = products.unfold(1, count, 1)
+    least = windows.mean(2) - 4 * windows.std(2, correction=0) / count**0.5
+    nearest = (torch.arange(slices) - count // 2).clamp(0, slices - count)
+    most = EMISSION_RMS_MK**2 * (1 + brightness.new_tensor(geometry.redshifts)) / 10
+    return (1 - 2 * (least[:, nearest] > most).to(brightness.dtype))[:, None, None]
 
 
 def _runs(inside: Tensor, axis: int, steps: list[int]) -> Tensor:

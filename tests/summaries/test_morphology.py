@@ -122,6 +122,21 @@ def test_bubbles_are_found_on_either_side_of_an_observed_mean(brightness_mk, noi
     assert (sizes.replace(ionised=wrong)(observed).values - truth).abs().max() > 0.15
 
 
+def test_each_end_of_an_observed_cone_gets_its_own_side():
+    neutral, density = bubbly()
+    sky = np.concatenate([25 * neutral * density] * 2 + [-120 * neutral * density] * 2, -1)
+    redshifts = eo.slice_redshifts(9.0, 192, 2.0)
+    telescope = eo.Telescope("ska-aa4", hours=1000, noise=False)
+    observed = telescope(eo.Cube(sky, 2.0, redshifts), seed=0)
+    ours, dark, bright = (
+        SIZES.replace(chunks=2, ionised=side)(observed).values.view(2, -1)
+        for side in ("auto", "dark", "bright")
+    )
+    assert torch.equal(ours[0], dark[0]) and torch.equal(ours[1], bright[1])
+    np.testing.assert_allclose(ours[0], ours[1], atol=0.01)
+    assert (dark[1] - ours[1]).abs().max() > 0.05
+
+
 def test_loud_noise_is_not_taken_for_absorption():
     noise = 300 * white((50, 16, 16, 16)).brightness_mk
     observed = eo.Cube(noise, 2.0, 9.0, filters=(eo.Wedge(),))
