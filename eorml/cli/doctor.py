@@ -25,7 +25,7 @@ PACKAGES = {
     "21cmSense": "import py21cmsense",
     "powerbox": "import powerbox",
     "h5py": "import h5py",
-    "corner": "import corner",
+    "numba": "import numba",
 }
 MPI_SIZE = (
     "from mpi4py import MPI; "

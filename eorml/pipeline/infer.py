@@ -107,11 +107,11 @@ class _Finished:
             )
         if remark := flaw(run, started, results):
             raise InputError(f"the results in {run} are {remark}; run it again first")
+        posterior = Posterior.load(run / folder.POSTERIOR)
         self.results = {key: results[key] for key in results if key not in NOT_INHERITED}
         tables, places = results["recipe"], started["campaigns"]
         self.project = _project(run, started)
         self.steps = parts.steps_of(tables, self.project)
-        posterior = Posterior.load(run / folder.POSTERIOR)
         summaries = self._summaries(run, posterior.trained_for)
         self.summary = Concatenate(*summaries.values())
         training, unseen = (
@@ -142,8 +142,9 @@ class _Finished:
         observed = self._as_in_training(cubes[-1])
         simulated.require(observed.geometry)
         usual_peak_mk = self.results.get("sky", {}).get("peak_mk")
+        measurement = self.summary(observed)
         return Observation(
-            self.summary(observed),
+            replace(measurement, values=measurement.values.float().cpu()),  # As campaigns store it.
             dict(zip(["your data", *rest], cubes, strict=True)),
             doubt=unit_doubt(cube, unit, usual_peak_mk) if state == "clean" else None,
         )

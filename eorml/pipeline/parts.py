@@ -1,5 +1,6 @@
 """A recipe's sky, steps and summaries, built from their tables."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -131,7 +132,4 @@ def _files(table: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _has(folder: Path, file: str) -> bool:
-    try:
-        return (folder / file).is_file()
-    except OSError as error:
-        raise InputError(f"cannot look for the file '{file[:80]}': {error.strerror}") from None
+    return os.path.isfile(folder / file)  # noqa: PTH113 (Path's raises in an unreadable folder.)

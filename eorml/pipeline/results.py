@@ -140,7 +140,7 @@ def answer(
     pictures: dict[str, Any],
 ) -> dict[str, Any]:
     """Write one observation's posterior and checks, beside what is `known` of the run."""
-    posterior, observed = analysis.posterior, observation.measurement.values.cpu()
+    posterior, observed = analysis.posterior, observation.measurement.values
     familiarity = familiarity_results(posterior, observation)
     try:
         samples, log_prob = posterior.sample_with_density(
@@ -192,7 +192,7 @@ def _replicates(analysis: Analysis, observation: Observation) -> Tensor:
         pool.append(analysis.training)
     theta = torch.cat([campaign.parameters for campaign in pool])
     x = torch.cat([campaign.summaries for campaign in pool])
-    observed = observation.measurement.values.cpu()
+    observed = observation.measurement.values
     found = replicates(analysis.posterior, observed, theta, x, seed=analysis.seed)
     if observation.errors is not None and len(found) >= 10:
         ratio = float((observation.errors / found.std(0)).median())

@@ -80,6 +80,9 @@ def record(run: Run, summaries: Summaries) -> dict[str, str]:
         else:
             places[role] = run.summaries_folder(role, summaries)
     campaigns = {name: place.relative_to(run.out).as_posix() for name, place in places.items()}
+    untrained = any(isinstance(summary, Untrained) for summary in summaries.values())
+    if untrained and earlier.get("recipe") == recipe.as_json:
+        campaigns = earlier["campaigns"]  # Only its trained IMNNs tell where the summaries are.
     content = {"campaigns": campaigns, "skies": skies, "recipe": recipe.as_json}
     where = {"recipe_folder": str(recipe.folder), "folder": str(run.out.resolve())}
     files.write_json(path, "run", content | where)

@@ -54,6 +54,11 @@ def _answers(path: Path, run: dict[str, Any]) -> list[str]:
         return [f"results: {'damaged' if (path / folder.RESULTS).exists() else 'none yet'}"]
     remark = flaw(path, run, results)
     lines = [f"results: {path / folder.REPORT}" + (f" ({remark})" if remark else "")]
+    now = folder.checksums(path)
+    if changed := [
+        name for name, then in results.get("files", {}).items() if now.get(name) != then
+    ]:
+        lines.append(f"changed since those results: {', '.join(changed)}")
     for file in sorted(path.glob(f"{folder.OBSERVATIONS}/*/{folder.RESULTS}")):
         same = folder.stored(file, "results").get("training") == results["training"]
         lines.append(f"observation: {file.parent}" + ("" if same else " (of an earlier posterior)"))

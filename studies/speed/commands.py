@@ -3,6 +3,7 @@
 python studies/speed/commands.py [files] [runs]
 """
 
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -18,7 +19,10 @@ POWER_BY = {
     "tools21cm": "import tools21cm as t; print(t.power_spectrum_1d(x, kbins=10, box_dims=sides))",
     "powerbox": "import powerbox; print(powerbox.get_power(x, sides, bins=10))",
 }
-LOAD = "import sys, numpy; x = numpy.load(sys.argv[1]); sides = [1.5 * n for n in x.shape]; "
+LOAD = """import sys, numpy
+for x in map(numpy.load, sys.argv[1:]):
+    sides = [1.5 * n for n in x.shape]; """
+MANY = 100
 
 
 def command(*words):
@@ -37,6 +41,17 @@ def files(scratch):
         results[size] = {
             "`eorml summarize`": compared(command(EORML, "summarize", *about), peers, 5)
         }
+
+        if (
+            cube.stat().st_size < 2**22
+        ):  # Start-up is then most of the time, and files can share it.
+            copies = [shutil.copy(cube, scratch / f"copy-{n}.npy") for n in range(MANY)]
+            peers = {
+                n: command(sys.executable, "-c", LOAD + code, *copies)
+                for n, code in POWER_BY.items()
+            }
+            ours = command(EORML, "summarize", *copies, *about[1:])
+            results[size][f"`eorml summarize`, {MANY} files"] = compared(ours, peers, 5)
 
         def reconstruct(about=about, out=scratch / "bubbles.h5"):
             out.unlink(missing_ok=True)

@@ -112,7 +112,8 @@ def test_going_back_to_earlier_settings_trains_and_calibrates_nothing(project, r
     assert status(run)[-1].endswith("(of an earlier posterior)")
 
     (run / "posterior.h5").write_bytes(first)
-    assert "(of an earlier posterior)" in status(run)[-2]
+    assert status(run)[-3].endswith("(of an earlier posterior)")
+    assert status(run)[-2] == "changed since those results: posterior.h5"
     with pytest.raises(eo.InputError, match="of an earlier posterior"):
         eo.infer(run, DATA)
 
@@ -125,8 +126,9 @@ def test_going_back_to_earlier_settings_trains_and_calibrates_nothing(project, r
 
 def test_a_finished_run_is_left_as_it_is(project, rerun):
     before = contents(project / "run")
-    for until in ("summarize", "train", "report"):
+    for until in ("simulate", "summarize", "train", "report"):
         rerun(until=until)
+        assert status(project / "run")[-1].endswith("report.html")
     after = contents(project / "run")
     assert [str(name) for name in after if after[name] != before.get(name)] == ["run.json"]
 

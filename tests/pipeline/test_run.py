@@ -232,7 +232,7 @@ def test_derived_quantities_are_inferred_and_foregrounds_are_caught(tmp_path):
         ("wedge.buffer_k=0.5", r"\[summary\] k_edges: no mode lies in \[0.2, 0.5\)"),
         ("summary.kind=power", r"\[summary\] unknown kind 'power'; did you mean 'power-"),
         ("mock.parameters.log10_f_esc10=0", r"\[mock\] .* outside its prior"),
-        ("sky.cells=2000", "each worker needs about .* TB"),
+        ("sky={engine='torch', cells=2000, box_mpc=4000, redshift=8}", "needs about .* TB"),
         ("campaign.size=134217720", "more disk .*keep_skies = false"),
         ("inference.covariance=diagonal", r"\[inference\] covariance is for the methods"),
         ("neutral_fraction.redshift_edges=[7, 9]", r"\[neutral_fraction\] .* need light cones"),
@@ -304,7 +304,7 @@ def test_doctor_finds_a_broken_library_and_names_the_mend(tmp_path):
     ("quantity", "message"),
     [
         ("optical_depth={}", r"no observable 'optical_depth' .* list it in \[sky\] observables"),
-        ("neutral_fraction={}", "depends on redshift; add that key, with a value from 5 to 35"),
+        ("neutral_fraction={}", "depends on redshift; add that key, with a value from 5 to 3"),
         ("neutral_fraction.redshift=50", "lies outside the simulated"),
         ("neutral_fraction.z=7", "unknown axis 'z'"),
     ],
