@@ -88,13 +88,13 @@ RANGES = {
     "MIN_LOGPROB": Range(-100, -1),
     "SAMPLER_BUFFER_FACTOR": Range(1, 1000),
     "SAMPLER_MIN_MASS": Range(1e5, 1e16),
-    # The cosmology. 21cmFAST's distances and growth hold only for flat ΛCDM.
-    "hlittle": Range(0.2, 2),
-    "OMm": Range(0.05, 0.99),
+    # The cosmology. 21cmFAST is right only for flat ΛCDM, and σ(M) crashes at very low Ω_m h².
+    "hlittle": Range(0.4, 1.5),
+    "OMm": Range(0.1, 0.99),
     "OMb": Range(0.001, 0.2),
     "SIGMA_8": Range(0.1, 3),
     "A_s": Range(1e-11, 1e-7),
-    "POWER_INDEX": Range(0.3, 2),
+    "POWER_INDEX": Range(0.5, 2),
     "Y_He": Range(0, 0.5),
     "OMn": Range(0, 0.1),
     "OMr": Range(0, 1e-3),
@@ -120,10 +120,10 @@ def require_given(values: Values) -> None:
 
 def require_consistent(request: Request, inputs: Values) -> None:
     """Refuse inputs that contradict each other or the grid. The template's values are included."""
-    if inputs["OMb"] + inputs.get("OMn", 0) >= inputs["OMm"]:
+    if inputs["OMb"] + inputs.get("OMn", 0) > inputs["OMm"] / 2:
         raise RangeError(
-            f"OMb = {inputs['OMb']:g} must be below OMm = {inputs['OMm']:g}, which is the density "
-            "of all matter, with baryons and neutrinos included"
+            f"OMb = {inputs['OMb']:g} is too large for OMm = {inputs['OMm']:g}; the power spectrum "
+            "holds only if at least half of all matter is cold and dark"
         )
     smallest = max(inputs["R_BUBBLE_MIN"], CELL_RADIUS * request.cell_mpc)
     if inputs["R_BUBBLE_MAX"] < smallest:
@@ -175,6 +175,9 @@ def require_21cmfast_can(
             f"INITIAL_REDSHIFT = {inputs['INITIAL_REDSHIFT']:g} leaves particles too little time "
             f"to move by z = {max(nodes):.3g}; make it at least twice that"
         )
+    physics = Physics.of(inputs)
+    if physics.feedback and not (physics.recombinations or physics.spin_temperature):
+        raise InputError("USE_REIONIZATION_PHOTOHEATING_FEEDBACK needs a history; set INHOMO_RECO")
     end = inputs["PHOTONCONS_CALIBRATION_END"]
     if inputs["PHOTON_CONS_TYPE"] == "z-photoncons" and min(nodes) < end:
         raise RangeError(
