@@ -3,10 +3,12 @@
 python studies/speed/engine.py            one thread each
 python studies/speed/engine.py threads    two threads each, at 64³
 python studies/speed/engine.py large      the 200³ light cone's memory
+python studies/speed/engine.py batch      a new seed with twelve θ, as in batches.py; only printed
 """
 
 import json
 import sys
+import time
 from statistics import median
 
 from timing import devices, in_fresh_process, peak_gb, record, rounded, seconds
@@ -45,6 +47,26 @@ def measure(engine, kind, cells, threads, mode):
     return {name: rounded(value) for name, value in times.items()} | {"peak_gb": peak_gb()}
 
 
+def batch(fixed):
+    """The processor's time in ms for each new seed. It runs on the first release too."""
+    import torch
+
+    import eorml as eo
+
+    torch.set_num_threads(1)
+    prior = eo.Prior(log10_f_esc10=(-1.8, -0.4), log10_m_turn=(8.0, 9.6))
+    sky = eo.Simulator(
+        engine="torch", cells=32, box_mpc=160, redshift_range=(7, 9), fixed=fixed, device="cpu"
+    )
+    times = []
+    for seed in range(10):
+        thetas = dict(zip(prior.names, prior.sample(12, seed=seed).T.tolist(), strict=True))
+        began = time.process_time()
+        sky(thetas, seed=seed)
+        times.append(time.process_time() - began)
+    return rounded(1e3 * median(times[1:]))
+
+
 def compare(kind, cells, threads):
     theirs, ours = (
         in_fresh_process(__file__, engine, kind, cells, threads, "time")
@@ -62,6 +84,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case [engine, kind, cells, threads, mode]:
             print(json.dumps(measure(engine, kind, int(cells), int(threads), mode)))
+        case ["batch"]:
+            print({"96³ particles": batch({}), "160³ particles": batch({"DIM": 160})})
         case ["large"]:
             record(
                 "engine, 200³ light cone", in_fresh_process(__file__, "torch", "-", 200, 1, "large")

@@ -94,7 +94,7 @@ class InitialConditions:
         modes = _modes(size, cells, box_mpc, tables, device)
         potential = fourier.white_spectra((size,) * 3, 3, seed, "initial conditions", device)
         for x in slabs(size, len(seed) * size**2, device):
-            potential[:, x] *= modes.amplitude[modes.planes[x]]
+            torch.view_as_real(potential[:, x]).mul_(modes.amplitude[modes.planes[x]])
         return cls.from_potential(potential, cells, box_mpc, tables)
 
 
@@ -107,7 +107,7 @@ class _Modes:
     """The plane of the tables that serves each k_x."""
     multiplicity: Tensor
     amplitude: Tensor
-    """Of the potential."""
+    """Of the potential, once for each of its real and imaginary parts."""
     window: Tensor
     """The top hat of one cell."""
     window_over_k2: Tensor
@@ -121,14 +121,17 @@ def _modes(size: int, cells: int, box_mpc: float, tables: Tables, device: torch.
     kr = k * SPHERE_OF_A_CELL * box_mpc / cells
     amplitude = np.sqrt(tables.power(k) / (2 * box_mpc**3)) / k**2
     window = 3 * (np.sin(kr) - kr * np.cos(kr)) / kr**3
+
+    def on_grid(values: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.insert(values, 0, 0, axis=0)).float()[squared].to(device)
+
     return _Modes(
         fourier.wavenumbers(size, box_mpc / size).to(device, torch.float32),
         whole.abs().to(device),
         fourier.multiplicity(size).to(device, torch.float32),
-        *(
-            torch.from_numpy(np.append(0, values)).float()[squared].to(device)
-            for values in (amplitude, window, window / k**2)
-        ),
+        on_grid(np.column_stack([amplitude, amplitude])),
+        on_grid(window),
+        on_grid(window / k**2),
     )
 
 

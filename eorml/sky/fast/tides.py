@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eorml import fourier
 from eorml.plumbing.arrays import slabs, zeros
 from eorml.sky.fast import fused
 from eorml.sky.fast.fused import HALF
@@ -54,13 +55,15 @@ def _invariants(xx: Any, yy: Any, zz: Any, xy: Any, xz: Any, yz: Any) -> tuple[A
 
 def _in_planes(spectra: list[Tensor], factors: Tensor) -> tuple[Tensor, Tensor]:
     """The `_invariants`, from each component's transform in y and z and its factor."""
-    shape = (factors.shape[1],) * 2
-    return _invariants(
-        *(
-            torch.fft.irfft2(spectrum * factor, shape, norm="forward")
-            for spectrum, factor in zip(spectra, factors, strict=True)
-        )
-    )
+    size, half = factors.shape[1:]
+    fields = []
+    for spectrum, factor in zip(spectra, factors, strict=True):
+        modes = spectrum * factor
+        # Odd factors break the symmetry of the Nyquist modes, and cuFFT requires it.
+        edges = modes[..., :: size - half + 1]
+        edges.copy_((edges + fourier.mirrored(edges, (-2,)).conj()) / 2)
+        fields.append(torch.fft.irfft2(modes, (size, size), norm="forward"))
+    return _invariants(*fields)
 
 
 def _in_planes_by_pairs(spectra: list[Tensor], factors: Tensor) -> tuple[Tensor, Tensor]:
