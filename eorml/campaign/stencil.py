@@ -169,17 +169,15 @@ class Bank:
         self, name: str, role: Role, columns: tuple[str, ...], table: Tensor, count: int
     ) -> Campaign:
         per_seed = max(n for n in range(1, BATCH + 1) if len(table) % n == 0)
-        limits = {key: value for key, value in self.settings.items() if key != "progress"}
+        limits: dict[str, Any] = dict(self.settings)
+        progress = limits.pop("progress", True)
         options = CampaignSettings(size=count * len(table), per_seed=per_seed, **limits)
         rows, model = tuple(map(tuple, table.tolist())), ForwardModel.of(self.model)
         design = Points(columns, rows, seed=seeds.check(self.seed), role=role, per_seed=per_seed)
         if model.sky.size(role) is not None:
             raise InputError("a Fisher matrix needs skies at chosen θ; a library has only its own")
         if self.workers.is_root:
-            summary, progress = (
-                Concatenate(*self.summaries.values()),
-                self.settings.get("progress", True),
-            )
+            summary = Concatenate(*self.summaries.values())
             fill(
                 self.folder / name, model, design, options, self.workers, summary, progress=progress
             )

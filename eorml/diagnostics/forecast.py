@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eorml.campaign.differences import Differences
 from eorml.campaign.stencil import MOST_POINTS, Bank, Running, Stencil, Summaries
-from eorml.campaign.steps import lay_out, scales_of, steps_for  # noqa: F401
+from eorml.campaign.steps import lay_out, scales_of
 from eorml.campaign.workers import Workers
 from eorml.cube import Cube
 from eorml.diagnostics.fisher import FEWEST_PAIRS, SPARE_SKIES, Fisher, estimate, fisher

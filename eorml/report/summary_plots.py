@@ -158,7 +158,7 @@ def brightness_scale(values: np.ndarray) -> Normalize:
 def add_colour_bar(figure: Figure, image: ScalarMappable, **settings: Any) -> None:
     bar = figure.colorbar(image, **settings)
     if isinstance(image.norm, TwoSlopeNorm):  # Evenly spaced ticks would all fall on one side.
-        ticks = [float(f"{end:.2g}") for end in image.norm.inverse([0.1, 0.5, 0.9])]
+        ticks = [float(f"{end:.2g}") for end in np.asarray(image.norm.inverse([0.1, 0.5, 0.9]))]
         bar.set_ticks(ticks, labels=[f"{tick:g}" for tick in ticks])
 
 

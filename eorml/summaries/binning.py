@@ -132,8 +132,8 @@ def binning(
         in_bin = total(_by_ring(left[None], rows, starts)[0] * multiplicity)
     weight = (multiplicity / in_bin[index.clamp(max=count - 1)]).where(inside, 0)
     mask = kept.repeat_interleave(2, -1).to(device) if geometry.filters else None
-    tables = (table.to(device) for table in (rows, starts, renumbered, weight))
-    return Binning(reach, mask, *tables, bins=bins)
+    rows, starts, index, weight = (one.to(device) for one in (rows, starts, renumbered, weight))
+    return Binning(reach, mask, rows, starts, index, weight, bins)
 
 
 def empty_bins(geometry: Geometry, edges: tuple[float, ...], filled: Tensor) -> InputError:

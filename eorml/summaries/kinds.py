@@ -35,7 +35,7 @@ def rebuilt(description: Any) -> Summary | None:
     return known[name, version](**settings) if (name, version) in known else None
 
 
-def is_described_by(summary: Summary | None, description: Any) -> bool:
+def is_described_by(summary: object, description: Any) -> bool:
     """Whether a summary is the one that a file describes, even if an older release wrote it."""
     return not any(differences(_brought_up_to_date(description), describe(summary)))
 
