@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from eorml.io.found import (
     chosen,
     require_room,
 )
-from eorml.io.labels import LINE_OF_SIGHT, labelled
+from eorml.io.labels import LINE_OF_SIGHT, Labels, labelled
 from eorml.io.ours import ours
 from eorml.plumbing import files
 from eorml.plumbing.errors import InputError
@@ -80,38 +81,53 @@ def _data(part: Any) -> np.ndarray:
 
 def read_fits(path: Path, given: Metadata, cosmology: FLRW) -> Found:
     with _opened(path) as (file, cubes):
+        # A lone image on the sky may have had its header copied from one of ours.
         if "EORML" in file[0].header and not (len(file) == 1 and _is_on_sky(file[0].header)):
-            arrays = {part.name.lower(): _data(part).T for part in file}
-            arrays[OUR_FIELDS[0]] = arrays.pop("primary")
-            arrays |= {n.removeprefix(COMOVING): a for n, a in arrays.items() if COMOVING in n}
-            arrays = {n: np.moveaxis(a, -1, 0) if a.ndim > 3 else a for n, a in arrays.items()}
-            arrays = {n: array for n, array in arrays.items() if COMOVING not in n}
-            return ours(arrays, given.key, json.loads(file[0].header["EORML"]))
+            return _ours(file, given.key)
         image = cubes[chosen(given.key, cubes)]
         header = image.header.copy()
         header.extend(_inherited(file[0].header), unique=True)
-        if not _is_on_sky(header):
-            require_room(image.shape)
-            return _box(_data(image), header, cosmology)
-        # Imported here, since astropy's coordinates are slow to import.
-        from eorml.io.footprint import Footprint
-        from eorml.io.regrid import regridded
+        if _is_on_sky(header):
+            return _radio_image(file, _data(image), header, given, cosmology)
+        require_room(image.shape)
+        return _box(_data(image), header, cosmology)
 
-        footprint = Footprint(header)
-        images = np.moveaxis(_data(image).T, footprint.axes, [0, 1, 2])
-        images = images.squeeze(tuple(range(3, images.ndim)))
-        unit = agreed("unit", brightness_unit(header.get("BUNIT", "")), given.unit)
-        if unit is None:
-            raise InputError("it does not give its `unit`: set that to mK, K or Jy/beam")
-        flux = units.Quantity(np.ones(footprint.channels), unit)
-        if flux.unit.is_equivalent("Jy/beam"):
-            flux = flux * units.beam / _beam_areas(file, header, len(flux), given.beam_arcsec)
-        elif flux.unit.is_equivalent("Jy/pix"):
-            flux = flux * units.pix / (footprint.pixel_rad.prod() * units.sr)
-        law = units.brightness_temperature(footprint.frequencies_mhz * units.MHz)
-        brightness, cell_mpc, redshifts = regridded(
-            images, flux.to_value(units.mK, law), footprint, cosmology, given.cell_mpc
-        )
+
+def _ours(file: fits.HDUList, key: str | None) -> Found:
+    parts = {OUR_FIELDS[0]: file[0]} | {part.name.lower(): part for part in file[1:]}
+    # Exact copies come later in the file, and so take the place of the maps on the sky.
+    parts = {name.removeprefix(COMOVING): part for name, part in parts.items()}
+    arrays = {name: _data(part) for name, part in parts.items()}
+    arrays |= {name: array.swapaxes(-1, -3) for name, array in arrays.items() if array.ndim > 2}
+    found = ours(arrays, key, json.loads(file[0].header["EORML"]))
+    unit = brightness_unit(parts[OUR_FIELDS[0]].header.get("BUNIT", "mK"))
+    return found if found.filters is None else replace(found, unit=unit)
+
+
+def _radio_image(
+    file: fits.HDUList, data: np.ndarray, header: fits.Header, given: Metadata, cosmology: FLRW
+) -> Found:
+    # Imported here, since astropy's coordinates are slow to import.
+    from eorml.io.footprint import Footprint
+    from eorml.io.regrid import regridded
+
+    footprint = Footprint(header)
+    unit = agreed("unit", brightness_unit(header.get("BUNIT", "")), given.unit)
+    if unit is None:
+        raise InputError("it does not give its `unit`: set that to mK, K or Jy/beam")
+    flux = units.Quantity(np.ones(footprint.channels), unit)
+    if flux.unit.is_equivalent("Jy/beam"):
+        flux = flux * units.beam / _beam_areas(file, header, len(flux), given.beam_arcsec)
+    elif flux.unit.is_equivalent("Jy/pix"):
+        flux = flux * units.pix / (footprint.pixel_rad.prod() * units.sr)
+    law = units.brightness_temperature(footprint.frequencies_mhz * units.MHz)
+    brightness, cell_mpc, redshifts = regridded(
+        footprint.by_channel(data),
+        flux.to_value(units.mK, law),
+        footprint,
+        cosmology,
+        given.cell_mpc,
+    )
     return Found(brightness, unit=unit, cell_mpc=cell_mpc, redshifts=redshifts, in_mk=True)
 
 
@@ -196,7 +212,7 @@ def _box(data: np.ndarray, header: fits.Header, cosmology: FLRW) -> Found:
                 f"its axis {n} is '{kind}' in '{unit}'; give comoving Mpc without h, FREQ or "
                 "REDSHIFT, or name the axes of an image RA---SIN and DEC--SIN"
             )
-    return labelled({"": np.array(values)}, "", labels, cosmology)
+    return labelled({"": np.array(values)}, "", Labels(labels), cosmology)
 
 
 def sky_header(path: Path) -> fits.Header | None:
@@ -251,6 +267,5 @@ def _sky_images(
         require_room((len(maps), *footprint.lengths))
         planes = np.empty((len(maps), *footprint.lengths[::-1]), np.float32)
         for plane, values in zip(planes, maps, strict=True):
-            ordered = np.moveaxis(plane.T, footprint.axes, [0, 1, 2])
-            ordered.squeeze(tuple(range(3, plane.ndim)))[...] = on_sky(values, geometry, footprint)
+            footprint.by_channel(plane)[...] = on_sky(values, geometry, footprint)
         yield name, planes if array.ndim > 3 else planes[0], sky

@@ -92,6 +92,10 @@ class Footprint:
         angle = position_angle(ra[0], dec[0], ra[1:], dec[1:]).rad
         return apart * np.stack([np.sin(angle), np.cos(angle)])
 
+    def by_channel(self, data: np.ndarray) -> np.ndarray:
+        """A view of the image's array as (channels, x, y)."""
+        return np.moveaxis(data.T, self.axes, [0, 1, 2]).squeeze(tuple(range(3, data.ndim)))
+
     def offsets(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """(east and north, points) of these pixel coordinates."""
         if self._steps is None:

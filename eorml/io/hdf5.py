@@ -12,7 +12,7 @@ from astropy.cosmology import FLRW
 
 from eorml import cosmology as cosmologies
 from eorml.io.found import OUR_FIELDS, Found, chosen, require_room
-from eorml.io.labels import labelled
+from eorml.io.labels import Labels, labelled
 from eorml.io.ours import ours
 from eorml.plumbing import files, native
 from eorml.plumbing.errors import InputError
@@ -33,7 +33,7 @@ def read_hdf5(path: Path, key: str | None, cosmology: FLRW) -> Found:
         if '"format": "eorml ' not in str(file.attrs.get("description")):
             name = chosen(key, cubes, OUR_FIELDS[0])
             _require_plain(cubes[name])
-            return labelled(cubes, name, _labels(file, cubes[name]), cosmology)
+            return labelled(cubes, name, Labels(_labels(file, cubes[name])), cosmology)
     with files.open_hdf5(path, "cube") as (file, description):
         return ours(dict(file), key, description)
 

@@ -13,61 +13,77 @@ from eorml.io.found import OUR_FIELDS, Found, agreed, brightness_unit
 from eorml.plumbing.errors import InputError
 
 LINE_OF_SIGHT = re.compile(r"z|zopt|redshifts?|freq.*|nu|los|line.of.sight|depth|dist.*", re.I)
+HIGHEST_Z = 100
 NEAREST_MPC = 3000  # Smaller distances are measured from the front of the box.
 
 
-def labelled(
-    cubes: Mapping[str, Any], name: str, labels: Iterable[tuple[str, Any]], cosmology: FLRW
-) -> Found:
+class Labels:
+    """Names and values, some of which we know."""
+
+    def __init__(self, labels: Iterable[tuple[str, Any]]) -> None:
+        self._labels = [(key.lower(), value) for key, value in labels]
+
+    def every(self, names: str, convert: Callable[[np.ndarray], Any]) -> list[Any]:
+        """The values whose names match this expression, but for those that convert to None."""
+        values = []
+        for key, value in self._labels:
+            if re.fullmatch(names, key):
+                try:
+                    values.append(convert(np.squeeze(value)))
+                except (TypeError, ValueError) as error:
+                    raise InputError(f"cannot use its '{key}': {error}") from None
+        return [value for value in values if value is not None]
+
+    def number(self, name: str) -> float | None:
+        return _one(name, self.every(name, float))
+
+
+def labelled(cubes: Mapping[str, Any], name: str, labels: Labels, cosmology: FLRW) -> Found:
     """The cube called `name`, with any truths beside it and all that its labels state.
 
     `cosmology` turns distances into redshifts, if the labels have none of their own.
     """
-    said = [(key.lower(), np.squeeze(value)) for key, value in labels]
-
-    def stated(names: str, convert: Callable[[np.ndarray], Any]) -> list[Any]:
-        values = []
-        for key, value in said:
-            try:
-                values += [convert(value)] if re.fullmatch(names, key) else []
-            except (TypeError, ValueError) as error:
-                raise InputError(f"cannot use its '{key}': {error}") from None
-        return values
-
-    order = _order(_one("axes", stated("axes|dims|axis_order", _text)))
-    beside = (
-        cubes.get(name.rpartition("/")[0] + "/" + one, cubes.get(one)) for one in OUR_FIELDS[1:]
-    )
-    brightness, neutral, spin = (
+    order = _order(_one("axes", labels.every("axes|dims|axis_order", _text)))
+    brightness, group = cubes[name][...].transpose(order), name[: name.rfind("/") + 1]
+    neutral, spin = (
         None if cube is None or cube.shape != cubes[name].shape else cube[...].transpose(order)
-        for cube in (cubes[name], *beside)
+        for cube in (cubes.get(group + truth) for truth in OUR_FIELDS[1:])
     )
-    assert brightness is not None
-    background = [_one(key, stated(key, float)) for key in ("hlittle", "omm", "omb")]
+    background = [labels.number(key) for key in ("hlittle", "omm", "omb")]
     world = None if None in background else cosmologies.planck(*background)
-    # Beside an x, a z is a coordinate.
-    z = "" if stated("x", np.size) else "|zs?"
-    redshifts = stated(f"(lightcone_)?redshifts?{z}", _numbers)
-    redshifts += stated("(freqs?|frequency|frequencies)(_[kmg]?hz)?", _redshifts_of)
-    for distances in stated("(lightcone_)?distances(_mpc)?", _numbers):
-        if distances.min() > NEAREST_MPC:
-            redshifts.append(cosmologies.redshifts_at(world or cosmology, distances))
-    lowest = _one("lowest_redshift", stated("lowest_redshift", float))
-    if lowest is not None or any(one.size > 1 for one in redshifts):
-        redshifts = [one for one in redshifts if one.size > 1]  # One number only names a cone.
-    units = stated("units?|bunit", lambda value: brightness_unit(_text(value)))
-    cells = stated("cell(_size)?_mpc", float)
-    cells += [box / len(brightness) for box in stated("box_len|box(_size)?_mpc", float)]
+    units = labels.every("units?|bunit", _unit)
+    cells = labels.every("cell(_size)?_mpc", float)
+    cells += [box / len(brightness) for box in labels.every("box_len|box(_size)?_mpc", float)]
     return Found(
         brightness,
         neutral,
         spin,
         unit=_one("unit", [*units, "mK" if name.lower().endswith("_mk") else None]),
         cell_mpc=_one("cell_mpc", cells),
-        redshifts=_one("redshifts", redshifts),
-        lowest_redshift=lowest,
+        redshifts=_redshifts(labels, brightness.shape, world or cosmology),
+        lowest_redshift=labels.number("lowest_redshift"),
         cosmology=world,
     )
+
+
+def _redshifts(labels: Labels, shape: tuple[int, ...], cosmology: FLRW) -> np.ndarray | None:
+    lists = labels.every("(lightcone_)?redshifts?", _numbers)
+    if not labels.every("x", np.size):  # Beside an x, a z is a coordinate.
+        lists += [z for z in labels.every("zs?", _numbers) if 0 < z.min() <= z.max() < HIGHEST_Z]
+    lists += labels.every("(freqs?|frequency|frequencies)(_[kmg]?hz)?", _redshifts_of)
+    for distances in labels.every("(lightcone_)?distances(_mpc)?", _numbers):
+        if distances.min() > NEAREST_MPC:
+            lists.append(cosmologies.redshifts_at(cosmology, distances))
+    # A list that fits no axis is of a file's several boxes. One number beside a cone only names it.
+    cones = [z for z in lists if z.size > 1 and z.size in (*shape, shape[2] + 1)]
+    if cones or labels.number("lowest_redshift") is not None:
+        return _one("redshifts", cones)
+    return _one("redshifts", [z for z in lists if z.size == 1])
+
+
+def _unit(value: np.ndarray) -> str | None:
+    """Of the brightness; a file may give the unit of its lengths by the same name."""
+    return None if "pc" in (text := _text(value)) else brightness_unit(text)
 
 
 def _one(name: str, statements: list[Any]) -> Any:

@@ -24,7 +24,8 @@ PIECES, PIECE_BYTES = 16, 4096
 CHECKSUMS = "library.json"
 FILE = Column("file")
 # Columns that say something about their row's cube, and the setting that each stands for.
-STATEMENTS = {name: name for name in Metadata.model_fields} | {"redshift": "redshifts"}
+STATEMENTS = {name: name for name in ("cell_mpc", "redshifts", "lowest_redshift", "unit")}
+STATEMENTS["redshift"] = "redshifts"
 REDSHIFT_SLACK = 0.01
 
 

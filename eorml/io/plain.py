@@ -10,7 +10,7 @@ import numpy as np
 from astropy.cosmology import FLRW
 
 from eorml.io.found import OUR_FIELDS, DamagedError, Found, chosen, require_room
-from eorml.io.labels import labelled
+from eorml.io.labels import Labels, labelled
 from eorml.plumbing.errors import InputError
 
 OLD_BOX = re.compile(r"_(\d+)_(\d+(?:\.\d+)?)Mpc(?![_-]?h(?![a-z]))")
@@ -37,7 +37,8 @@ def read_npz(path: Path, key: str | None, cosmology: FLRW) -> Found:
         require_room(shapes[member])
     with np.load(path) as file:
         arrays = {member: file[member] for member in wanted}
-    return labelled(arrays, name, [(n, a) for n, a in arrays.items() if a.ndim < 2], cosmology)
+    labels = Labels((member, array) for member, array in arrays.items() if array.ndim < 2)
+    return labelled(arrays, name, labels, cosmology)
 
 
 def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:

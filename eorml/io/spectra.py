@@ -17,13 +17,14 @@ from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import Record
 from eorml.plumbing.textfiles import Column, Table, plain, read_table, scales
 
-# What each spelling says: whether lengths have h, and the unit of the brightness. "" is silence.
+SILENT = ""  # What a header says about a setting when it says nothing.
+# What each spelling of a unit says: whether lengths have h, and the unit of the brightness.
 WAVENUMBERS = dict.fromkeys(("1/mpc", "mpc-1", "mpc", "invmpc", "permpc"), False)
 WAVENUMBERS |= dict.fromkeys(("h/mpc", "hmpc-1", "hmpc"), True)
-VOLUMES = {"": "", "mpc3": False} | dict.fromkeys(
+VOLUMES = {"": SILENT, "mpc3": False} | dict.fromkeys(
     ("mpc/h3", "mpc3/h3", "mpc3h-3", "h-3mpc3", "h-1mpc3"), True
 )
-SQUARES = {"": "", "mk2": "mK", "k2": "K", "μk2": "uK", "uk2": "uK"}
+SQUARES = {"": SILENT, "mk2": "mK", "k2": "K", "μk2": "uK", "uk2": "uK"}
 POWERS = {
     square + volume: (SQUARES[square], VOLUMES[volume]) for square in SQUARES for volume in VOLUMES
 }
@@ -102,7 +103,7 @@ def read_power(
     table = _read(Path(path))
     _require_measurements(table)
     data = replace(table, titles=["" if NOT_DATA.search(plain(t)) else t for t in table.titles])
-    named, column, (square, has_h) = _power_column(data)
+    named, column, stated = _power_column(data)
     if sources:
         values, axes = _matrix(table, sources)
     elif column is None or not (axes := _axes(data)):
@@ -114,27 +115,33 @@ def read_power(
         values = table.numbers([column])[:, 0]
     named = _settled(table, "quantity", named, given.quantity, "P or delta2")
 
-    def in_our_units(square: Any, has_h: Any) -> float:
-        scale = units.Unit(_settled(table, "unit", square, given.unit, "mK or K")).to("mK") ** 2
-        return scale / _h(table, has_h, given, h) ** 3 if named == "P" else scale
+    def scale(own: tuple[Any, Any]) -> float:
+        """To our units. A column of errors shares those of the power, unless it has its own."""
+        square, has_h = (stated[i] if part == SILENT else part for i, part in enumerate(own))
+        size = units.Unit(_settled(table, "unit", square, given.unit, "mK or K")).to("mK") ** 2
+        return size / _h(table, has_h, given, h) ** 3 if named == "P" else size
 
     errors = None
     if not sources and (found := _error_columns(table, named)):
-        scale = [
-            in_our_units(unit[0] or square, unit[1] if unit[1] != "" else has_h)
-            for unit in found.values()
-        ]
-        errors = np.abs(table.numbers(list(found)) * scale).mean(1)
-    bins, quoted = {}, {}
-    for name, (source, columns, numbers) in axes.items():
-        factors = [_h(source, stated, given, h) for stated in columns.values()]
-        scaled = numbers * factors
-        bins[name] = scaled[:, -2:] if len(factors) > 1 else scaled[:, 0]
-        if len(factors) != 2:
-            quoted[name] = np.stack([scaled[:, 0], _rounding(numbers[:, 0]) * factors[0]])
+        errors = np.abs(table.numbers(list(found)) * list(map(scale, found.values()))).mean(1)
+    bins, quoted = _bins(axes, given, h)
     if (redshifts := _redshifts(data, by_row=not sources)) is not None:
         bins["redshift"] = np.broadcast_to(redshifts, values.shape)
-    return Spectrum(values * in_our_units(square, has_h), named == "delta2", bins, errors, quoted)
+    return Spectrum(values * scale(stated), named == "delta2", bins, errors, quoted)
+
+
+def _bins(
+    axes: dict[str, Axis], given: Units, h: float | None
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The `bins` and `quoted` of a `Spectrum`, in 1/Mpc."""
+    bins, quoted = {}, {}
+    for name, (table, columns, numbers) in axes.items():
+        factors = [_h(table, stated, given, h) for stated in columns.values()]
+        scaled, has_edges, has_centres = numbers * factors, len(factors) > 1, len(factors) != 2
+        bins[name] = scaled[:, -2:] if has_edges else scaled[:, 0]
+        if has_centres:
+            quoted[name] = np.stack([scaled[:, 0], _rounding(numbers[:, 0]) * factors[0]])
+    return bins, quoted
 
 
 def _read(path: Path) -> Table:
@@ -167,7 +174,7 @@ def _power_column(table: Table) -> tuple[str, int | None, tuple[Any, Any]]:
     for named, pattern in QUANTITIES.items():
         if found := table.find(_column_of(named, pattern)):
             return named, *found.popitem()
-    return "", None, POWERS[""]
+    return SILENT, None, POWERS[""]
 
 
 def _column_of(named: str, pattern: str) -> Column:
@@ -203,7 +210,7 @@ def _axes(table: Table) -> dict[str, Axis]:
 
 
 def _wavenumber(pattern: str) -> Column:
-    return Column(pattern, {"": ""} | WAVENUMBERS)
+    return Column(pattern, {"": SILENT} | WAVENUMBERS)
 
 
 def _matrix(table: Table, sources: dict[str, Path]) -> tuple[np.ndarray, dict[str, Axis]]:
@@ -221,7 +228,7 @@ def _matrix(table: Table, sources: dict[str, Path]) -> tuple[np.ndarray, dict[st
         titled = {n: file.find(_wavenumber(AXES[n] + CENTRE)) for n in AXES if n != "k"}
         if any(columns for other, columns in titled.items() if other != name):
             raise InputError(f"{file.path} holds '{file.titles[0]}', not `{name}`")
-        columns = titled.get(name) or file.find(_wavenumber(f"k{CENTRE}")) or {0: ""}
+        columns = titled.get(name) or file.find(_wavenumber(f"k{CENTRE}")) or {0: SILENT}
         axes[name] = file, columns, grid.reshape(-1, 1)
     return values.ravel(), axes
 
@@ -260,9 +267,9 @@ def _h(table: Table, stated: Any, given: Units, h: float | None) -> float:
 
 def _settled(table: Table, name: str, stated: Any, given: Any, choices: str) -> Any:
     """What the header states, or else what was given, unless a note contradicts that."""
-    if stated == "" and given is None:
+    if stated == SILENT and given is None:
         raise InputError(f"{table.path}: its header does not say; give `{name}` ({choices})")
-    if stated == "":
+    if stated == SILENT:
         hints = {
             value for value, hint in HINTS[name].items() if re.search(hint, plain(table.notes))
         }

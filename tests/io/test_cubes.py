@@ -163,6 +163,13 @@ def test_what_is_not_understood_is_refused_by_name(save, message, tmp_path):
         eo.read(tmp_path / "sky_6_12Mpc")
 
 
+def test_labels_of_other_things_are_passed_over(tmp_path):
+    npz(
+        path := tmp_path / "boxes", t=SKY, u=SKY, redshifts=[7, 8], z=3 * np.arange(12), units="Mpc"
+    )
+    assert eo.read(path, key="u", **BARE).redshifts[0] == 8
+
+
 def test_half_precision_holds_100_kelvin(tmp_path):
     np.save(tmp_path / "sky.npy", np.full((4, 4, 4), 100, np.float16))
     assert (eo.read(tmp_path / "sky.npy", **BARE | {"unit": "K"}).brightness_mk == 1e5).all()

@@ -104,7 +104,9 @@ def cubes(folder):
     image = save(folder / "image.fits", (6, 6)).read_bytes()
     (folder / "image.fits.gz").write_bytes(gzip.compress(image))
     names = ["a.npy", "a.npz", "a.cbin", "ours.h5", "ours.fits", "image.fits", "image.fits.gz"]
-    return [(folder / name, BARE if name[0] == "a" else {}) for name in names]
+    forms = [(folder / name, BARE if name[0] == "a" else {}) for name in names]
+    assert all(eo.read(path, **options).brightness_mk.any() for path, options in forms)
+    return forms
 
 
 @MANY
