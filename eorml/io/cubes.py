@@ -1,6 +1,6 @@
 """Reading a cube from any of the forms that people keep them in, and writing one.
 
-Each form's reader is imported when a file needs it, so that commands on small files start quickly.
+HDF5 and FITS are imported when a file needs them, so that commands on small files start quickly.
 """
 
 import errno
@@ -24,7 +24,6 @@ from eorml.geometry import Filter
 from eorml.io import plain
 from eorml.io.found import DamagedError, Found, Metadata, agreed
 from eorml.io.ours import contents, filters_of
-from eorml.plumbing import files
 from eorml.plumbing.errors import InputError
 
 if TYPE_CHECKING:
@@ -238,6 +237,8 @@ def write(
             map is written on its RA, Dec and frequency as well as on comoving cells.
         maps: others of the cube's shape. One may be a stack of several, such as samples.
     """
+    from eorml.plumbing import files
+
     path, (arrays, description) = Path(path), contents(require_cube(cube, "what is written"), maps)
     require_writable(path)
     if path.suffix.lower() in FITS:

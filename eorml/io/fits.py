@@ -244,8 +244,8 @@ def fits_image(
     parts += [(prefix + name, array.swapaxes(-1, -3), cells) for name, array in arrays.items()]
     file = fits.HDUList([fits.PrimaryHDU(*parts[0][1:])])
     file.extend(fits.ImageHDU(array, header, name) for name, array, header in parts[1:])
-    for (name, array, header), part in zip(parts, file, strict=True):
-        if array.ndim > len(header["CTYPE?"]):
+    for (name, array, _), part in zip(parts, file, strict=True):
+        if arrays[name.removeprefix(prefix)].ndim > 3:
             part.header[f"CTYPE{array.ndim}"] = "SAMPLE"
         if unit := {"mk": "mK", "k": "K"}.get(name.rpartition("_")[2]):
             part.header["BUNIT"] = unit

@@ -165,7 +165,7 @@ def _require_measurements(table: Table) -> None:
     if marks:
         raise InputError(
             f"{table.path} holds limits or flagged values ('{marks[0]}'), which would be fitted as "
-            "detections; give a measurement in every bin, or see eorml.data for upper limits"
+            "detections; give a measurement in every bin"
         )
 
 

@@ -46,10 +46,13 @@ def on_cubes(shape, folder):
     values = cube.brightness_mk.numpy()
     t2c.save_cbin(str(cbin := folder / "cube.cbin"), values)
     mhz = radio_image(image := folder / "image.fits", values)
+    read = partial(eo.read, cbin, cell_mpc=CELL, redshifts=cube.redshifts, unit="mK")
     works = {
-        "reading .cbin": (
-            partial(eo.read, cbin, cell_mpc=CELL, redshifts=cube.redshifts, unit="mK"),
-            {"tools21cm": partial(t2c.read_cbin, str(cbin))},
+        # The peer only copies the bytes. We also check the values, which the next row's peer does.
+        "reading .cbin": (read, {"tools21cm": partial(t2c.read_cbin, str(cbin))}),
+        "reading .cbin and refusing NaN": (
+            read,
+            {"tools21cm and NumPy": lambda: np.isfinite(t2c.read_cbin(str(cbin))).all()},
         ),
         "reading and regridding FITS": (
             partial(eo.read, image),
