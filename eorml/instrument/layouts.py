@@ -202,7 +202,7 @@ def _slope_deg(positions: np.ndarray) -> float:
         return 0.0
     _, extents, axes = np.linalg.svd(positions - positions.mean(0), full_matrices=False)
     rises = axes[:2, 2][extents[:2] > 5 * extents[2]]
-    return float(np.degrees(np.arcsin(min(1, np.linalg.norm(rises)))))
+    return float(np.degrees(np.arcsin(min(1.0, float(np.linalg.norm(rises))))))
 
 
 def _columns(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from astropy import table as astropy_table
@@ -15,7 +16,7 @@ from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.textfiles import Column, Table, read_table, scales
 
-Source = str | Path | astropy_table.Table | Mapping[str, ArrayLike]
+Source: TypeAlias = str | Path | astropy_table.Table | Mapping[str, ArrayLike]
 
 DEGREES = scales(units.deg, units.rad) | {"°": 1.0}
 EPOCH, REDSHIFTS = "([ _]?(j2000|icrs))?", "(redshift|z)([ _]?(spec|phot|best))?"

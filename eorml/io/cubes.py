@@ -68,7 +68,8 @@ def read(
         filters: the `Telescope` and `Wedge` that the data have been through.
         metadata: the fields of `Metadata`. Any that the file lacks is asked for.
     """
-    return examine(Path(path), Metadata(**metadata), cosmology, filters)[0]
+    settings: dict[str, Any] = dict(metadata)
+    return examine(Path(path), Metadata(**settings), cosmology, filters)[0]
 
 
 def examine(
@@ -170,7 +171,7 @@ def _found(path: Path, given: Metadata, cosmology: FLRW) -> Found:
 def _cube(
     found: Found, given: Metadata, cosmology: FLRW | None, filters: Sequence[Filter] | None
 ) -> Cube:
-    fields = [found.brightness, found.neutral_fraction, found.spin_temperature_k]
+    fields: list[Any] = [found.brightness, found.neutral_fraction, found.spin_temperature_k]
     shape = found.brightness.shape
     if len(shape) != 3 and not found.is_batch:
         raise InputError(f"its array has shape {shape}; give (x, y, line of sight)")

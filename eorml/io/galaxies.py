@@ -72,7 +72,7 @@ def galaxy_cross_power(
         selection, self_pairs, _ = _gridded(read_catalogue(randoms), geometry, footprint, front)
         contrast, density = density - selection, selection
 
-    edges = PowerSpectrum1D(k_edges=k_edges).k_edges
+    edges = PowerSpectrum1D(k_edges=tuple(k_edges)).k_edges
     k = fourier.magnitude(geometry)
     bins, kept = bin_of(k, edges), geometry.kept_modes()
     kept[0, 0] = False  # These modes hold the mean brightness and the survey's depth by redshift.

@@ -157,15 +157,13 @@ class Library(Metadata, Sky):
         raise InputError(f"every cube of {self.table} is damaged; try one with `eorml summarize`")
 
     def _cube(self, row: int) -> Cube:
-        given, cells = dict(self), list(self._text.rows.values())[row]
+        given: dict[str, Any] = self.model_dump(include=set(Metadata.model_fields))
         with reading(self.table):
-            for title, cell in zip(self._names, cells, strict=True):
+            for title, cell in zip(self._names, list(self._text.rows.values())[row], strict=True):
                 if (name := STATEMENTS.get(title.lower())) and cell:
-                    stated = dict(Metadata(**{name: [cell] if name == "redshifts" else cell}))[name]
-                    given[name] = agreed(name, stated, given[name])
-        return examine(self._files[row], Metadata(**{n: given[n] for n in Metadata.model_fields}))[
-            0
-        ]
+                    text: dict[str, Any] = {name: [cell] if name == "redshifts" else cell}
+                    given[name] = agreed(name, Metadata(**text).model_dump()[name], given[name])
+        return examine(self._files[row], Metadata(**given))[0]
 
     @property
     def _names(self) -> list[str]:

@@ -83,7 +83,7 @@ def read_power(
     k_perp: str | Path | None = None,
     k_par: str | Path | None = None,
     h: float | None = None,
-    quantity: str | None = None,
+    quantity: Literal["P", "delta2"] | None = None,
     unit: Literal["mK", "K"] | None = None,
     little_h: bool | None = None,
 ) -> Spectrum:

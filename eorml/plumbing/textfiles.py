@@ -19,7 +19,7 @@ NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eEdD][-+]?\d+)?")
 COMMENT_LINE = re.compile(r"\s*#(?!DIV/0!|N/A|VALUE!|REF!|NUM!|NAME\?|NULL!)")
 BEFORE_COMMENT = re.compile(r'((?:"[^"]*"|[^"])*?)(?:(?<=\d)\s+#|#\s|#$)')  # Not Ant#1.
 TITLE = re.compile(r'(?:"[^"]*"| ?\[[^]]{0,40}]| ?\((?:[^()]|\([^)]{0,40}\)){0,40}\)|\S)+')
-SUMMARY_ROW = re.compile(r"((grand |sub)?totals?|sum|mean|average|avg|median|std|count):?", re.I)
+SUMMARY_ROW = re.compile(r"(grand |sub)?totals?\b.*|(sum|mean|average|avg|median|std|count):?", re.I)
 WORD_WITHOUT_NUMBER = re.compile(r"(?<![\w.])(?<!\d )[a-z]{2,}")  # The km of "in km", not "5 km".
 
 
@@ -162,7 +162,7 @@ def read_table(path: Path, *columns: Column) -> Table:
         if path.stat().st_size > MOST_BYTES:
             raise InputError(f"{path} is over {MOST_BYTES / 1e6:.0f} MB, too large for a table")
         lines = path.read_text(encoding="utf-8-sig").replace("−", "-").split("\n")
-        return _table(path, dict(enumerate(lines, 1)), columns)
+        return _table(path, lines, columns)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
@@ -171,42 +171,32 @@ def read_table(path: Path, *columns: Column) -> Table:
         raise InputError(f"{path} is not a table: {error}") from None
 
 
-def _table(path: Path, lines: dict[int, str], columns: Sequence[Column]) -> Table:
-    texts = [_without_comment(text) for text in lines.values()]
-    delimiter = next(filter(None, map(_delimiter, reversed(texts))), None)
-    rows = dict(_records(texts, delimiter)) if delimiter else {}
-    if not rows or not delimiter:
+def _table(path: Path, lines: list[str], columns: Sequence[Column]) -> Table:
+    texts = list(map(_without_comment, lines))
+    delimiter = next(filter(None, map(_delimiter, reversed(texts))), "")
+    if not delimiter or not (records := dict(_records(texts, delimiter))):
         raise InputError(f"{path} has no rows of numbers; save it as a table of text")
-    last = max(reversed(rows.values()), key=lambda cells: _numeric(cells) > 0)
-    start = next(line for line, cells in rows.items() if _is_data(cells, last))
-    above = {line: texts[line - 1] or lines[line].replace("#", "") for line in range(1, start)}
-    top, titles = _header(above, set(rows), last, columns)
-    rows = {line: cells for line, cells in rows.items() if line > (top or start - 1)}
-    head = {top: titles} if top else {}
-    known = {unit for column in columns for unit in column.units if unit}
-    for line, text in above.items():
-        cells = rows.get(line) or _split(text, delimiter)
-        if (
-            len(head) == 1
-            and line > top
-            and _are_units(cells, last, None if line in rows else known)
-        ):
-            head[line] = cells
-    rows = {line: cells for line, cells in rows.items() if line not in head}
+    last = next((cells for cells in reversed(records.values()) if _numeric(cells)), [])
+    start = next(line for line, cells in records.items() if _is_data(cells, last))
+    above = {n: texts[n - 1] or lines[n - 1].replace("#", "") for n in range(1, start)}
+    head = _head(above, set(records), last, columns, delimiter)
+    top = min(head, default=start)
+    rows = {line: cells for line, cells in records.items() if line >= top and line not in head}
+
     aligned = _aligned(path, head | rows, delimiter)
     filled = [i for i in range(len(aligned[start])) if any(aligned[line][i] for line in rows)]
     rows = {line: [aligned[line][i] for i in filled] for line in rows}
+    titles = [UNDER.join(_filled([aligned[line][i] for line in head])) for i in filled if head]
     totals = [line for line, cells in rows.items() if any(map(SUMMARY_ROW.fullmatch, cells))]
     if 0 < len(totals) < len(rows):
         raise InputError(f"{path}, line {totals[0]} sums up other rows; start it with #")
-    titles = [UNDER.join(_filled([aligned[line][i] for line in head])) for i in filled if head]
-    notes = [
-        text.removeprefix(texts[line - 1]) if line in aligned else text
-        for line, text in lines.items()
-        if (line < start or "#" in text) and (texts[line - 1] or line not in head)
-    ]
+
+    notes = []
+    for line, (whole, text) in enumerate(zip(lines, texts, strict=True), 1):
+        if text or line not in head:  # A commented header is no note.
+            notes.append(whole if line < top else whole.removeprefix(text))
     for i, title in enumerate(titles):
-        if "unit" in title.lower():
+        if re.search("(?<![a-z])units?$", title.lower()):
             notes += sorted({cells[i] for cells in rows.values()})
     return Table(path, titles, rows, "\n".join(" ".join(note.split()) for note in notes if note))
 
@@ -268,30 +258,42 @@ def _is_data(cells: list[str], last: list[str]) -> bool:
     )
 
 
-def _header(
-    above: dict[int, str], uncommented: set[int], last: list[str], columns: Sequence[Column]
-) -> tuple[int, list[str]]:
-    """The line that best names the columns, else the last with a word for each; or 0."""
-    candidates: list[tuple[tuple[int, ...], int, list[str]]] = [((), 0, [])]
+def _head(
+    above: dict[int, str],
+    uncommented: set[int],
+    last: list[str],
+    columns: Sequence[Column],
+    delimiter: str,
+) -> dict[int, list[str]]:
+    """The header and any row of units, by line, among the lines `above` the data.
+
+    The header is the line that best names the columns, or else the last with a word for each.
+    """
+    candidates: list[tuple[tuple[int, ...], int, list[str]]] = []
     for line, text in above.items():
         words = [word.strip('"') for word in TITLE.findall(" ".join(text.split()))]
         for titles in (*(_split(text, mark) for mark in ";\t," if mark in text), words):
             fits = len(titles) == len(last) or len(_filled(titles)) == len(_filled(last))
             named = sum(any(c.unit_in(title) is not None for c in columns) for title in titles)
-            declared = named >= min(2, len(columns), len(last)) and not _numeric(titles)
+            declared = named >= min(2, len(columns)) and not _numeric(titles)
             if declared and (fits or line in uncommented):
                 candidates.append(((1, fits, line in uncommented, named), line, titles))
             elif fits and len(_filled(titles)) > max(len(last) - 2, _numeric(titles)):
-                candidates.append(((0,), line, titles))
-    return max(candidates, key=lambda candidate: candidate[:2])[1:]
-
-
-def _are_units(cells: list[str], last: list[str], known: set[str] | None) -> bool:
-    """Words above the numbers, or only dashes. A comment must hold a `known` unit, and line up."""
-    words = {spelling(cell) for cell, below in zip(cells, last, strict=False) if _numeric([below])}
-    if known is not None:
-        return len(cells) == len(last) and bool(words & known) and not _numeric(cells)
-    return (any(words) or not any(map(spelling, cells))) and not _numeric(cells)
+                candidates.append(((0, named), line, titles))
+    if not candidates:
+        return {}
+    _, top, titles = max(candidates, key=lambda candidate: candidate[:2])
+    known = {unit for column in columns for unit in column.units if unit}
+    for line in range(top + 1, max(above) + 1):
+        cells = _split(above[line], delimiter)
+        said = {spelling(cell) for cell, value in zip(cells, last, strict=False) if _numeric([value])}
+        if line in uncommented:  # Words above the numbers, or only dashes.
+            are_units = any(said) or not any(map(spelling, cells))
+        else:
+            are_units = len(cells) == len(last) and bool(said & known)
+        if cells and are_units and not _numeric(cells):
+            return {top: titles, line: cells}
+    return {top: titles}
 
 
 def _aligned(path: Path, rows: dict[int, list[str]], delimiter: str) -> dict[int, list[str]]:
