@@ -134,7 +134,7 @@ class Footprint:
     def _upright_pixels(self) -> np.ndarray:
         """(x and y, east, north): where the upright grid's points lie in the image."""
         shape, pixel = self.upright
-        east, north = (np.indices(shape) - (shape[:, None, None] - 1) / 2) * pixel[0]
+        east, north = (np.indices(shape.tolist()) - (shape[:, None, None] - 1) / 2) * pixel[0]
         centre = utils.pixel_to_skycoord(*self.centre, self.sky)
         centre = centre if self.sky.wcs.lngtyp == "RA" else centre.icrs
         places = centre.directional_offset_by(np.arctan2(east, north), np.hypot(east, north))

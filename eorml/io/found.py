@@ -105,7 +105,7 @@ def require_room(shape: tuple[int, ...]) -> None:
 def chosen(key: str | None, cubes: Mapping[str, Any], usual: str | None = None) -> str:
     """Which of a file's cubes to read. A key may leave out the HDF5 groups, and be in any case."""
     key = usual if key is None and usual in cubes else key
-    if key in cubes:
+    if key is not None and key in cubes:
         return key
     names = [
         n for n in cubes if key is None or f"/{n}".lower().endswith(f"/{key.lstrip('/')}".lower())

@@ -19,7 +19,9 @@ NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eEdD][-+]?\d+)?")
 COMMENT_LINE = re.compile(r"\s*#(?!DIV/0!|N/A|VALUE!|REF!|NUM!|NAME\?|NULL!)")
 BEFORE_COMMENT = re.compile(r'((?:"[^"]*"|[^"])*?)(?:(?<=\d)\s+#|#\s|#$)')  # Not Ant#1.
 TITLE = re.compile(r'(?:"[^"]*"| ?\[[^]]{0,40}]| ?\((?:[^()]|\([^)]{0,40}\)){0,40}\)|\S)+')
-SUMMARY_ROW = re.compile(r"(grand |sub)?totals?\b.*|(sum|mean|average|avg|median|std|count):?", re.I)
+SUMMARY_ROW = re.compile(
+    r"(grand |sub)?totals?\b.*|(sum|mean|average|avg|median|std|count):?", re.I
+)
 WORD_WITHOUT_NUMBER = re.compile(r"(?<![\w.])(?<!\d )[a-z]{2,}")  # The km of "in km", not "5 km".
 
 
@@ -286,7 +288,9 @@ def _head(
     known = {unit for column in columns for unit in column.units if unit}
     for line in range(top + 1, max(above) + 1):
         cells = _split(above[line], delimiter)
-        said = {spelling(cell) for cell, value in zip(cells, last, strict=False) if _numeric([value])}
+        said = {
+            spelling(cell) for cell, value in zip(cells, last, strict=False) if _numeric([value])
+        }
         if line in uncommented:  # Words above the numbers, or only dashes.
             are_units = any(said) or not any(map(spelling, cells))
         else:
