@@ -58,7 +58,8 @@ class DerivedSet:
 
     @classmethod
     def read(cls, tables: Mapping[str, Any], parameters: Sequence[str]) -> Self:
-        neutral, named = None, {}
+        neutral: NeutralFraction | None = None
+        named: dict[str, DerivedQuantity] = {}
         if "neutral_fraction" in tables:
             with within("neutral_fraction"):
                 neutral = NeutralFraction(**tables["neutral_fraction"])

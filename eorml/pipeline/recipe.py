@@ -27,7 +27,6 @@ from eorml.pipeline.parts import Built, Untrained
 from eorml.pipeline.toml import overridden, read_tables, within
 from eorml.plumbing import seeds
 from eorml.plumbing.errors import InputError, unknown
-from eorml.plumbing.record import Record
 from eorml.prior import Prior
 from eorml.protocols import Sky, Step, as_sky
 from eorml.summaries.combined import Concatenate
@@ -153,7 +152,7 @@ class Recipe:
             setups["fiducial"] = Setup(sky, steps, self.fiducial.size, at=self.fiducial_point)
         return setups
 
-    def _mock(self, simulator: Record) -> Setup:
+    def _mock(self, simulator: Any) -> Setup:
         sky, steps = self.sky, self.steps
         if self.mock.foregrounds:
             steps = {"unmodelled foregrounds": Foregrounds(**self.mock.foregrounds), **steps}

@@ -25,7 +25,7 @@ from eorml.summaries.kinds import KINDS
 
 TITLES = {"k": "k [1/Mpc]", "k_perp": "k_perp [1/Mpc]", "k_par": "k_par [1/Mpc]"}
 BINS = 10
-PEAK_MK = (0.5, 2000)  # Of a clean sky: from nearly ionised, to deep absorption.
+PEAK_MK = (0.5, 2000.0)  # Of a clean sky: from nearly ionised, to deep absorption.
 
 
 def load(
@@ -54,7 +54,7 @@ def filters(
     steps: list[Step] = []
     if (telescope is None) != (hours is None):
         raise InputError("give both `telescope` and `hours`, or neither")
-    if telescope is not None:
+    if telescope is not None and hours is not None:
         steps.append(Telescope(array=telescope, hours=hours))
     if wedge not in (None, "horizon"):
         shape["angle_deg"] = wedge

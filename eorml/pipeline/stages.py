@@ -164,7 +164,7 @@ def _campaign(
     run: Run, role: Role, place: Path, summary: Summary | None = None, skies: Campaign | None = None
 ) -> Campaign:
     setup = run.recipe.setups[role]
-    settings = run.shared | {"size": setup.size, "per_seed": setup.per_seed}
+    settings: dict[str, Any] = run.shared | {"size": setup.size, "per_seed": setup.per_seed}
     if role == "mock":
         settings["max_failed_fraction"] = 0
     try:
