@@ -44,6 +44,11 @@ def colour_of(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
+def is_constant(values: np.ndarray) -> bool:
+    """Whether the values differ by no more than rounding, as when all are pinned at a bound."""
+    return bool(np.ptp(values) <= 1e-12 * np.abs(values).max() + 1e-100)
+
+
 def draw_regions(
     axis: Axes, x: np.ndarray, y: np.ndarray, logarithmic: Sequence[bool], colour: str, fill: bool
 ) -> None:
@@ -52,9 +57,10 @@ def draw_regions(
     The smoothed density only gives their shape. Their levels come from counting the samples, as
     the smoothed density's own levels would enclose too many.
     """
-    if not np.ptp(x) or not np.ptp(y):
+    if is_constant(x) or is_constant(y):
         return
-    *grids, density, at_samples = _density(x, y)
+    *grids, density, at_samples = _density(*((one - one.min()) / np.ptp(one) for one in (x, y)))
+    grids = [one.min() + grid * np.ptp(one) for grid, one in zip(grids, (x, y), strict=True)]
     grids = [10**grid if log else grid for grid, log in zip(grids, logarithmic, strict=True)]
     outer, inner = np.quantile(at_samples, 1 - np.array(SHARES))
     levels = [outer * (1 - 1e-9), inner]
@@ -65,20 +71,20 @@ def draw_regions(
 
 
 def _density(x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
-    """The x and y of a grid's nodes, the smoothed density at them, and that at each sample."""
+    """For samples from 0 to 1: a grid's x and y, the density on it, and that at each sample."""
     # The grid is sheared to follow a degeneracy, which smoothing would otherwise widen.
     core = [values.clip(*np.quantile(values, [0.01, 0.99])) for values in (x, y)]
     covariance = np.cov(core)
-    slope = covariance[0, 1] / covariance[0, 0] if covariance[0, 0] else 0.0
+    slope = covariance[0, 1] / (covariance[0, 0] + 1e-6)
     across = y - slope * (x - x.mean())
-    edges = [_edges(x, np.ptp(x)), _edges(across, np.ptp(y))]
+    edges = [_edges(x), _edges(across)]
     nodes = [np.r_[one[0], (one[1:] + one[:-1]) / 2, one[-1]] for one in edges]
     grid_x, grid_y = np.meshgrid(*nodes, indexing="ij")
     grid_y += slope * (grid_x - x.mean())
 
     # Weighting cells by the root of their area favours neither the dense side nor the sparse one.
     weights = np.sqrt(np.outer(np.diff(edges[0]), np.diff(edges[1])))
-    within = ((grid_y >= y.min()) & (grid_y <= y.max()))[1:-1, 1:-1]
+    within = ((grid_y >= 0) & (grid_y <= 1))[1:-1, 1:-1]
     counts, whole, allowed = (
         ndimage.gaussian_filter(cells, 0.19 * CELLS * len(x) ** (-1 / 6), mode="constant")
         for cells in (np.histogram2d(x, across, edges)[0] / weights, weights, weights * within)
@@ -89,14 +95,14 @@ def _density(x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
     positions = [np.interp(x, nodes[0], steps), np.interp(across, nodes[1], steps)]
     at_samples = ndimage.map_coordinates(density, positions, order=1)
     # A second ring of nodes on the grid's edge, without density, closes every contour.
-    grids = [np.pad(grid, 1, "edge") for grid in (grid_x, grid_y.clip(y.min(), y.max()))]
+    grids = [np.pad(grid, 1, "edge") for grid in (grid_x, grid_y.clip(0, 1))]
     return [*grids, np.pad(density, 1), at_samples]
 
 
-def _edges(values: np.ndarray, scale: float) -> np.ndarray:
+def _edges(values: np.ndarray) -> np.ndarray:
     """Half of the cells are spread evenly, and half go where the samples are dense."""
-    low, high = values.min() - 1e-6 * scale, values.max() + 1e-6 * scale
+    low, high = values.min() - 1e-6, values.max() + 1e-6
     knots = np.r_[low, np.quantile(values, np.linspace(0, 1, 4 * CELLS)), high]
-    knots += np.linspace(0, 1e-9 * scale, len(knots))  # Equal samples must not give empty cells.
+    knots += np.linspace(0, 1e-9, len(knots))  # Equal samples must not give empty cells.
     blend = np.linspace(0, 1, len(knots)) + (knots - low) / (high - low)
     return np.interp(np.linspace(0, blend[-1], CELLS + 1), blend, knots)

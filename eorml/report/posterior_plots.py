@@ -14,7 +14,7 @@ from eorml.diagnostics.sbc import Calibration
 from eorml.diagnostics.uniformity import LEVELS, Bands
 from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
-from eorml.report.corner import corner_axes, draw_regions
+from eorml.report.corner import corner_axes, draw_regions, is_constant
 from eorml.report.labels import BLUE, COLOURS, GREY, RED, label
 
 COLUMNS = 4
@@ -48,7 +48,9 @@ def plot_posteriors(
     low, high = extent.min(0), extent.max(0)
     logarithmic = np.vstack([*sets, extent]).min(0) > 0
     logarithmic &= 8 * np.median(draws[0], 0) < np.quantile(draws[0], 0.99, 0) if draws else False
-    margin = np.where(high > low, 0 if draws else 0.04 * (high - low), 1e-3)
+    margin = np.where(
+        [is_constant(one) for one in extent.T], 1e-3, 0 if draws else 0.04 * (high - low)
+    )
     figure, axes = corner_axes(names, low - margin, high + margin, list(given))
     for one in (*sets, *draws):
         np.log10(one, out=one, where=logarithmic)
@@ -83,7 +85,7 @@ def _columns(values: ArrayLike, what: str, names: Sequence[str]) -> np.ndarray:
 
 def _marginal(axis: Axes, values: np.ndarray, bins: int, logarithmic: bool, **style: Any) -> None:
     low, high = np.quantile(values, [0.001, 0.999])
-    if high > low:
+    if not is_constant(np.array([low, high])):
         density, edges = np.histogram(values, bins, (low, high), density=True)
         axis.stairs(density, 10**edges if logarithmic else edges, **style)
     else:

@@ -73,6 +73,15 @@ def test_a_constant_column_has_no_contour_and_bad_shapes_are_refused(rng):
         eo.plot_posteriors(samples, "ab", truth=[1, 2, 3])
 
 
+@pytest.mark.parametrize("width", [1e-300, 1e-15, 1e-11, 1e-7, 1])
+def test_samples_that_collapse_onto_a_bound_are_drawn(width, rng):
+    a, b = rng.standard_normal((2, 500))
+    pinned = [(width * (a - 2.5)).clip(0), 1 - (width * (b - 1)).clip(0), 1 + width * a, a, 2 * a]
+    figure = eo.plot_posteriors(np.column_stack(pinned), "abcde")
+    drawn_paths = [p for axis in figure.axes for one in axis.collections for p in one.get_paths()]
+    assert drawn_paths and all(np.isfinite(path.vertices).all() for path in drawn_paths)
+
+
 def test_ellipses_hold_their_share_of_the_gaussian(rng):
     noise, slopes = rng.standard_normal((200, 2)), np.array([[[1, 0.9]], [[0.8, 1]]])
     found = eo.fisher(noise, noise[:5] + slopes, noise[:5] - slopes, [1, 1], names="ab")
