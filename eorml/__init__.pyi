@@ -31,6 +31,8 @@ from .instrument.telescope import Telescope as Telescope
 from .instrument.wedge import Wedge as Wedge
 from .io.cubes import read as read
 from .io.cubes import write as write
+from .io.galaxies import GalaxyCrossPower as GalaxyCrossPower
+from .io.galaxies import galaxy_cross_power as galaxy_cross_power
 from .io.library import Library as Library
 from .io.spectra import read_power as read_power
 from .observables import Observable as Observable
