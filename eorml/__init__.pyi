@@ -5,6 +5,7 @@ from .campaign.stencil import simulate_differences as simulate_differences
 from .campaign.workers import Workers as Workers
 from .compression.compressor import Compressor as Compressor
 from .compression.imnn import moped as moped
+from .compression.imnn import simulate_and_train_imnn as simulate_and_train_imnn
 from .compression.imnn import train_imnn as train_imnn
 from .compression.regression import train_compressor as train_compressor
 from .cosmology import slice_redshifts as slice_redshifts

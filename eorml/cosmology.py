@@ -1,13 +1,20 @@
-"""Distances, frequencies and the default cosmology."""
+"""Distances, frequencies and the default cosmology.
+
+astropy's cosmologies and scipy's splines are imported late. They take half a second, and the
+summary of a coeval box needs neither.
+"""
+
+from __future__ import annotations
 
 import json
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-from astropy import cosmology as astropy_cosmology
-from astropy.cosmology import FLRW
 from numpy.typing import ArrayLike
-from scipy.interpolate import CubicSpline
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 REST_FREQUENCY_MHZ = 1420.405751768
 LIGHT_SPEED_KM_S = 299792.458
@@ -21,9 +28,9 @@ OMEGA_B = 0.02242 / HUBBLE**2
 @lru_cache(maxsize=16)
 def planck(h: float = HUBBLE, omega_m: float = OMEGA_M, omega_b: float = OMEGA_B) -> FLRW:
     """Planck 2018 with the three values that 21cmFAST lets a user change."""
-    return astropy_cosmology.Planck18.clone(
-        name="Planck18", H0=100 * h, Om0=omega_m, Ob0=omega_b, Neff=3.044
-    )
+    from astropy.cosmology import Planck18
+
+    return Planck18.clone(name="Planck18", H0=100 * h, Om0=omega_m, Ob0=omega_b, Neff=3.044)
 
 
 def frequency_mhz(redshifts: ArrayLike) -> np.ndarray:
@@ -46,15 +53,20 @@ def slice_redshifts(
     lowest: float, slices: int, cell_mpc: float, cosmology: FLRW | None = None
 ) -> np.ndarray:
     """The redshifts of `slices` slices, `cell_mpc` apart, from redshift `lowest` upwards."""
+    from scipy.interpolate import CubicSpline
+
     grid = (1 + lowest) * np.geomspace(1, 200, 1024) - 1
     beyond = CubicSpline(grid, 1 / hubble_per_mpc(cosmology or planck(), grid)).antiderivative()
     return CubicSpline(beyond(grid), grid, extrapolate=False)(np.arange(slices) * cell_mpc)
 
 
-def redshifts_at(cosmology: FLRW, distances_mpc: ArrayLike) -> np.ndarray:
+def redshifts_at(cosmology: FLRW | None, distances_mpc: ArrayLike) -> np.ndarray:
     """The inverse of `distance_mpc`."""
+    from scipy.interpolate import CubicSpline
+
     grid = np.geomspace(1, 201, 256) - 1
-    return CubicSpline(distance_mpc(cosmology, grid), grid, extrapolate=False)(distances_mpc)
+    distances = distance_mpc(cosmology or planck(), grid)
+    return CubicSpline(distances, grid, extrapolate=False)(distances_mpc)
 
 
 def to_json(cosmology: FLRW) -> str:
@@ -70,5 +82,7 @@ def to_json(cosmology: FLRW) -> str:
 @lru_cache(maxsize=16)
 def from_json(text: str) -> FLRW:
     """The inverse of `to_json`."""
+    from astropy import cosmology
+
     values = json.loads(text)
-    return getattr(astropy_cosmology, values.pop("class"))(**values)
+    return getattr(cosmology, values.pop("class"))(**values)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from astropy.cosmology import FLRW
 from torch import Tensor
 
 from eorml.cosmology import frequency_mhz, hubble_per_mpc, planck, redshifts_at
@@ -17,6 +16,9 @@ from eorml.observables import Observable
 from eorml.plumbing import native
 from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 # Wide enough for redshifts worked out in another common cosmology.
 SPACING_TOLERANCE = 0.06
@@ -78,7 +80,6 @@ class Cube:
             raise InputError(f"cell_mpc must be a positive number, not {cell_mpc}")
         if not all(isinstance(step, Filter) for step in filters):
             raise InputError("filters is a tuple of Telescope and Wedge steps, such as (wedge,)")
-        cosmology = cosmology or planck()
         x, y, slices = brightness.shape[-3:]
         by_slice = _checked_redshifts(redshifts, slices, cell_mpc, cosmology)
         geometry = Geometry((x, y, slices), cell_mpc, by_slice, cosmology, tuple(filters))
@@ -266,7 +267,7 @@ def _in_unit(value: Any, unit: str) -> Any:
 
 
 def _checked_redshifts(
-    redshifts: Any, slices: int, cell_mpc: float, cosmology: FLRW
+    redshifts: Any, slices: int, cell_mpc: float, cosmology: FLRW | None
 ) -> tuple[float, ...]:
     z = as_tensor(redshifts, "redshifts").double().cpu().numpy().ravel()
     if z.size not in (1, slices):
@@ -283,7 +284,7 @@ def _checked_redshifts(
     # Spacings are averaged over an eighth of the cone, so that rounded redshifts pass.
     span = max(1, slices // 8)
     middle = (z[span:] + z[:-span]) / 2
-    spacing = (z[span:] - z[:-span]) / span / hubble_per_mpc(cosmology, middle)
+    spacing = (z[span:] - z[:-span]) / span / hubble_per_mpc(cosmology or planck(), middle)
     if np.abs(spacing / cell_mpc - 1).max() > SPACING_TOLERANCE:
         raise InputError(
             f"these redshifts put the slices {spacing.min():.3g} to {spacing.max():.3g} Mpc apart, "

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import torch
-from astropy.cosmology import FLRW
 from torch import Tensor
+
+from eorml.cosmology import planck
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 
 @runtime_checkable
@@ -26,10 +30,19 @@ class Geometry:
     cell_mpc: float
     redshifts: tuple[float, ...]
     """One for each slice along the line of sight; all equal in a coeval box."""
-    cosmology: FLRW = field(hash=False)
+    own_cosmology: FLRW | None = field(default=None, hash=False)
+    """None stands for the default one."""
     filters: tuple[Filter, ...] = ()
     cut_from: tuple[float, ...] | None = None
     """For a section of a filtered light cone, the redshifts of the whole cone."""
+
+    def __post_init__(self) -> None:
+        if (given := self.own_cosmology) is not None and (given is planck() or given == planck()):
+            object.__setattr__(self, "own_cosmology", None)
+
+    @property
+    def cosmology(self) -> FLRW:
+        return self.own_cosmology or planck()
 
     @property
     def is_light_cone(self) -> bool:

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import eorml
-from eorml.campaign.run import CampaignSettings
+from eorml.campaign.dispatch import CampaignSettings
 from eorml.campaign.stencil import Stencil
 from eorml.diagnostics.assessment import Assessment
-from eorml.diagnostics.forecast import Information
 from eorml.diagnostics.predictive import PredictiveCheck
+from eorml.diagnostics.ranking import Information
 from eorml.diagnostics.sbc import Calibration
 from eorml.inference.familiarity import Familiarity
 from eorml.inference.settings import Training
 from eorml.io.cubes import Metadata
-from eorml.io.spectra import Spectrum, Units
+from eorml.io.spectra import Units
+from eorml.io.tabulated import Spectrum
 from eorml.pipeline import recipe
 from eorml.pipeline import sections as tables
 from eorml.plumbing.record import Record

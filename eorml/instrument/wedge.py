@@ -1,14 +1,15 @@
 """Foreground avoidance: removing the modes of the wedge."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 import torch
-from astropy.cosmology import FLRW
 from numpy.typing import ArrayLike
 from pydantic import Field, model_validator
 from torch import Tensor
@@ -20,6 +21,9 @@ from eorml.geometry import Geometry
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.record import NonNegative, Positive, Record
 from eorml.protocols import Step
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 OVERLAP = 4  # How many of the rolling windows cover each slice.
 LEAST_OUTSIDE = 0.5  # Soft edges, ours or a user's, leave some of the variance inside the wedge.

@@ -3,6 +3,8 @@
 HDF5 and FITS are imported when a file needs them, so that commands on small files start quickly.
 """
 
+from __future__ import annotations
+
 import errno
 import re
 import tokenize
@@ -15,7 +17,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 import numpy as np
 from astropy import units
-from astropy.cosmology import FLRW
 from numpy.typing import ArrayLike
 
 from eorml import cosmology as cosmologies
@@ -25,6 +26,9 @@ from eorml.io import plain
 from eorml.io.found import DamagedError, Found, Metadata, agreed
 from eorml.io.ours import contents, filters_of
 from eorml.plumbing.errors import InputError
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 if TYPE_CHECKING:
     from astropy.io.fits import Header
@@ -80,7 +84,7 @@ def examine(
 ) -> tuple[Cube, bool]:
     """The cube, and whether its file records what filtering it has had."""
     with reading(path):
-        found = _found(path, given, cosmology or cosmologies.planck())
+        found = _found(path, given, cosmology)
         return _cube(found, given, cosmology, filters), found.filters is not None
 
 
@@ -110,7 +114,7 @@ def is_radio_image(path: Path) -> bool:
     return sky_grid(path) is not None
 
 
-def sky_grid(path: Path) -> "Header | None":
+def sky_grid(path: Path) -> Header | None:
     """The cards that give a radio image's grid, or None for any other file."""
     with reading(path):
         if _form(path) != "fits":
@@ -141,16 +145,16 @@ def _form(path: Path) -> str | None:
     return "box" if box else None
 
 
-def _found(path: Path, given: Metadata, cosmology: FLRW) -> Found:
+def _found(path: Path, given: Metadata, cosmology: FLRW | None) -> Found:
     match _form(path):
         case "fits":
             from eorml.io.fits import read_fits
 
-            return read_fits(path, given, cosmology)
+            return read_fits(path, given, cosmology or cosmologies.planck())
         case "hdf5":
             from eorml.io.hdf5 import read_hdf5
 
-            return read_hdf5(path, given.key, cosmology)
+            return read_hdf5(path, given.key, cosmology or cosmologies.planck())
         case "npz":
             return plain.read_npz(path, given.key, cosmology)
         case None:
@@ -177,8 +181,8 @@ def _cube(
         raise InputError(f"its array has shape {shape}; give (x, y, line of sight)")
     unit = agreed("unit", found.unit, given.unit)
     cell_mpc = agreed("cell_mpc", found.cell_mpc, given.cell_mpc)
-    world = found.cosmology or cosmology or cosmologies.planck()
-    if cosmology is not None:
+    world = found.cosmology or cosmology
+    if world is not None and cosmology is not None:
         agreed("cosmology", [world.h, world.Om0], [cosmology.h, cosmology.Om0])
     redshifts = _redshifts(found, given, shape[-1], cell_mpc or 1, world)
     needed = {
@@ -210,7 +214,9 @@ def _cube(
     )
 
 
-def _redshifts(found: Found, given: Metadata, slices: int, cell_mpc: float, world: FLRW) -> Any:
+def _redshifts(
+    found: Found, given: Metadata, slices: int, cell_mpc: float, world: FLRW | None
+) -> Any:
     """One, or one for each slice in the file's order; None if nobody gives them."""
     if given.redshifts is not None and given.lowest_redshift is not None:
         raise InputError("give `redshifts` or `lowest_redshift`, not both")

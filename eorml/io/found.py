@@ -1,18 +1,22 @@
 """What a file holds, and what its user adds."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import psutil
 from astropy import units
-from astropy.cosmology import FLRW
 
 from eorml.plumbing.errors import InputError, SimulationError, unknown
 from eorml.plumbing.record import Numbers, Positive, Record
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 MEMORY_BYTES = psutil.virtual_memory().total
 OUR_FIELDS = ("brightness_mk", "neutral_fraction", "spin_temperature_k")

@@ -1,16 +1,20 @@
 """What the names saved beside an array say about it: in an npz, an HDF5 file or a FITS header."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from astropy.cosmology import FLRW
 
 from eorml import cosmology as cosmologies
 from eorml.io.found import OUR_FIELDS, Found, agreed, brightness_unit
 from eorml.plumbing.errors import InputError
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 LINE_OF_SIGHT = re.compile(r"z|zopt|redshifts?|freq.*|nu|los|line.of.sight|depth|dist.*", re.I)
 HIGHEST_Z = 100
@@ -38,7 +42,7 @@ class Labels:
         return _one(name, self.every(name, float))
 
 
-def labelled(cubes: Mapping[str, Any], name: str, labels: Labels, cosmology: FLRW) -> Found:
+def labelled(cubes: Mapping[str, Any], name: str, labels: Labels, cosmology: FLRW | None) -> Found:
     """The cube called `name`, with any truths beside it and all that its labels state.
 
     `cosmology` turns distances into redshifts, if the labels have none of their own.
@@ -66,7 +70,7 @@ def labelled(cubes: Mapping[str, Any], name: str, labels: Labels, cosmology: FLR
     )
 
 
-def _redshifts(labels: Labels, shape: tuple[int, ...], cosmology: FLRW) -> np.ndarray | None:
+def _redshifts(labels: Labels, shape: tuple[int, ...], cosmology: FLRW | None) -> np.ndarray | None:
     lists = labels.every("(lightcone_)?redshifts?", _numbers)
     if not labels.every("x", np.size):  # Beside an x, a z is a coordinate.
         lists += [z for z in labels.every("zs?", _numbers) if 0 < z.min() <= z.max() < HIGHEST_Z]

@@ -1,17 +1,21 @@
 """Files that are little more than an array."""
 
+from __future__ import annotations
+
 import math
 import re
 import zipfile
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
-from astropy.cosmology import FLRW
 
 from eorml.io.found import OUR_FIELDS, DamagedError, Found, chosen, require_room
 from eorml.io.labels import Labels, labelled
 from eorml.plumbing.errors import InputError
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 OLD_BOX = re.compile(r"_(\d+)_(\d+(?:\.\d+)?)Mpc(?![_-]?h(?![a-z]))")
 
@@ -25,7 +29,7 @@ def read_npy(path: Path) -> Found:
     return Found(np.load(path))
 
 
-def read_npz(path: Path, key: str | None, cosmology: FLRW) -> Found:
+def read_npz(path: Path, key: str | None, cosmology: FLRW | None) -> Found:
     """Pickled members, such as a dict, are passed over: loading them would run their code."""
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]

@@ -1,13 +1,17 @@
 """What 21cmFAST's outputs mean, in its objects and in its files, without importing it."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from astropy.cosmology import FLRW
 
 from eorml.plumbing.errors import InputError, SimulationError
+
+if TYPE_CHECKING:
+    from astropy.cosmology import FLRW
 
 BRIGHTNESS, SHIFTED = "brightness_temp", "_with_rsds"
 TRUTHS = (("neutral_fraction", "xH_box"), ("spin_temperature", "Ts_box"))  # In versions 4 and 3.

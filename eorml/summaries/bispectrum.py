@@ -12,7 +12,6 @@ from itertools import combinations_with_replacement, groupby
 from typing import Annotated, ClassVar, Literal
 
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 
 from eorml import fourier
@@ -147,6 +146,8 @@ def _sums_on_one_grid(spectrum: Tensor, shells: list[_Shell], triples: list[Trip
     used = {index: shells[index] for triple in triples for index in triple}
     reaches = torch.tensor([blocks.reach_of(shell.mask) for shell in shells])[torch.tensor(triples)]
     needed = torch.maximum(reaches.sum(1), 2 * reaches.amax(1)).amax(0) + 1
+    from scipy.fft import next_fast_len  # Late, as it slows the start of every command.
+
     x, y, z = (2 * next_fast_len((size + 1) // 2, real=True) for size in needed.tolist())
     # Only x is transformed whole. The rest goes a slab at a time, which bounds the memory.
     planes = {i: blocks.spread_x(shell.crop(spectrum), x, shell.mask) for i, shell in used.items()}
