@@ -46,7 +46,7 @@ NARROWER = {
     "NU_X_BAND_MAX": Range(100, above=True),
     "NU_X_MAX": Range(1000, 1e5),
     "Z_HEAT_MAX": Range(10, 60),
-    "N_STEP_TS": Range(2, 200),
+    "N_STEP_TS": Range(3, 200),
     "R_MAX_TS": Range(0, 1500, above=True),
     "CLUMPING_FACTOR": Range(0, above=True),
     "ALPHA_UVB": Range(0, above=True),

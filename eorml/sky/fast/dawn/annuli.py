@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from eorml import fourier
+from eorml.plumbing.arrays import slabs
 from eorml.sky.fast import collapse
 from eorml.sky.fast.dawn.background import Background
 from eorml.sky.fast.dawn.cellwise import At, cellwise, clip, exp, lookup
 from eorml.sky.fast.dawn.matter import CACHED_NODES, Box, Moment
-from eorml.sky.fast.dawn.radiation import Surroundings
+from eorml.sky.fast.dawn.radiation import Blend, Surroundings
 from eorml.sky.fast.dawn.shells import Shells, radii_mpc, shells_at, top_hats
 from eorml.sky.fast.dawn.sources import Yields
 
-CLIPPED = 40
+LEAST_RINGING = 0.01
+"""The mean of a shell's negative values, over its mean, below which they are left alone."""
 LAST_STEP = collapse.DENSITY_STEPS - 1e-3
 
 
@@ -32,7 +34,7 @@ class _Emission:
     mean: Tensor
     """(rows,)"""
     spectrum: Tensor
-    """(rows, modes, 2): the transform of each cell's rate over that mean."""
+    """(rows, 2, modes): the transform of each cell's rate over that mean."""
 
 
 class Annuli(Surroundings):
@@ -60,28 +62,46 @@ class Annuli(Surroundings):
         mean = share * Background.of(self.box.settings).hubble(z) / self.t_star
         farthest = shells_at(self.box, z).centres[-1]
         needed = 1 + sum(emission.redshift < farthest for emission in self.past)
-        self.past = (_Emission(z, mean, torch.view_as_real(spectrum)), *self.past[:needed])
+        self.past = (_Emission(z, mean, torch.stack([spectrum.real, spectrum.imag], 1)), *self.past[:needed])
 
     def star_formation(self, shells: Shells) -> Tensor:
         return self._from_each_node().sum(1)
 
-    def summed(self, node: Moment, shells: Shells, weights: Tensor) -> Tensor:
+    def summed(self, node: Moment, shells: Shells, blend: Blend) -> Tensor:
         rates, (shares, _) = self._from_each_node(), self._shares()
         parts = (rates / rates.sum(1, keepdim=True).clamp_(min=1e-300)).float()
-        windows = _windows(self.box)
-        total = weights.new_zeros(*weights.shape[:2], windows.shape[1], 2)
+        weights, windows = blend.weights, _windows(self.box)
+        total = weights.new_zeros(*weights.shape[:2], 2, windows.shape[1])
         for index, emission in enumerate(self.past):
-            if len(used := np.flatnonzero(shares[index, CLIPPED:]) + CLIPPED):
+            if len(used := np.flatnonzero(shares[index])):
                 some = slice(used[0], used[-1] + 1)
                 kernel = (weights[..., some] * parts[:, index, None, some]) @ windows[some]
-                total.addcmul_(kernel[..., None], emission.spectrum[:, None])
-        result = self._inverse(total)
-        for shell, window in enumerate(windows[:CLIPPED]):
-            if len(used := np.flatnonzero(shares[:, shell])):
-                mixed = sum(parts[:, n, shell, None, None] * self.past[n].spectrum for n in used)
-                field = self._inverse(mixed * window[:, None]).clamp_(min=0)
-                result.addcmul_(weights[..., shell, None], field[:, None])
-        return result
+                total.addcmul_(kernel[:, :, None], emission.spectrum[:, None])
+        sums = self._inverse(total)
+        for rows in slabs(len(sums), sums.shape[-1], sums.device):
+            self._unring(sums[rows], rows, blend, parts[rows], shares)
+        return sums
+
+    def _unring(
+        self, sums: Tensor, rows: slice, blend: Blend, parts: Tensor, shares: np.ndarray
+    ) -> None:
+        """Put back what 21cmFAST adds by raising each shell's negative values to zero.
+
+        A thin shell rings round a bright cell. Shells thicken outwards, so they are taken one by
+        one only until the ringing is too weak to matter.
+        """
+        ringing = blend.strength[rows].clone()
+        for shell, window in enumerate(_windows(self.box)[1:], 1):
+            nodes = np.flatnonzero(shares[:, shell])
+            if not len(nodes) or ringing.max() < LEAST_RINGING:
+                return
+            mixed = sum(parts[:, n, shell, None, None] * self.past[n].spectrum[rows] for n in nodes)
+            negative = self._inverse(mixed * window).clamp_(max=0)
+            weights = blend.weights[rows, :, shell] * (ringing >= LEAST_RINGING)[:, None]
+            sums.addcmul_(weights[..., None], negative[:, None], value=-1)
+            latest = negative.mean(1) * -blend.strength[rows]
+            # One quiet shell among ringing ones must not end the search.
+            ringing = latest.clamp_(ringing / 10, ringing)
 
     def _shares(self) -> tuple[np.ndarray, Tensor]:
         return _shares(self.box, tuple(emission.redshift for emission in self.past))
@@ -93,7 +113,7 @@ class Annuli(Surroundings):
 
     def _inverse(self, spectrum: Tensor) -> Tensor:
         cells = self.box.cells
-        modes = torch.view_as_complex(spectrum).unflatten(-1, (cells, cells, -1))
+        modes = torch.complex(*spectrum.unbind(-2)).unflatten(-1, (cells, cells, -1))
         return torch.fft.irfftn(modes, (cells,) * 3, fourier.SPACE, "forward").flatten(-3)
 
 

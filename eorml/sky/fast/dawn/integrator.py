@@ -84,7 +84,7 @@ class History:
         heats = self.settings.inputs["USE_LYA_HEATING"]
         blend = Blend.of(effects, log_softest, couplings if heats else couplings.sum(1, True))
 
-        sums = self.surroundings.summed(node, shells, blend.weights)
+        sums = self.surroundings.summed(node, shells, blend)
         light = blend.light(sums, gas.electrons, density)
         if heats:
             continuum, injected = sums[:, 2] * blend.stellar, sums[:, 3] * blend.stellar

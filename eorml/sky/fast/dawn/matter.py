@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from eorml.sky.fast import collapse, density, ionisation
-from eorml.sky.fast.dawn.sources import MASS_NODES
 from eorml.sky.fast.initial import InitialConditions
 from eorml.sky.fast.matter import initial_conditions
 from eorml.sky.fast.settings import Settings
@@ -44,8 +43,7 @@ class Box:
     @cached_property
     def bubbles(self) -> collapse.Scales:
         """The radii of the excursion set."""
-        radii = collapse.scales(self.settings, self.cell_mpc).radii_mpc
-        return collapse.scales_at(self.settings.tables, radii, MASS_NODES)
+        return collapse.scales(self.settings, self.cell_mpc)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device)

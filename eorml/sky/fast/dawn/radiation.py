@@ -25,6 +25,7 @@ TYPICAL_FRACTION = 6
 LEAST_LOG_FRACTION = math.log(ELECTRON_FRACTIONS[0])
 MOST_LOG_FRACTION = math.log(0.998)
 ENTRIES, PER_E_FOLD = 256.0, 27.5
+NOTICEABLE_COUPLING, NOTICEABLE_K = 0.03, 0.1
 NEGLIGIBLE = 1e-15
 """Weights below this are dropped, because subnormal numbers are very slow."""
 
@@ -40,8 +41,8 @@ class Surroundings(Protocol):
     def star_formation(self, shells: Shells) -> Tensor:
         """(rows, shells): on average, the share of the gas that turns into stars each second."""
 
-    def summed(self, node: Moment, shells: Shells, weights: Tensor) -> Tensor:
-        """(rows, sums, cells): each shell's star formation over its mean, summed with `weights`."""
+    def summed(self, node: Moment, shells: Shells, blend: "Blend") -> Tensor:
+        """(rows, sums, cells): each shell's star formation over its mean, in the blend's sums."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Blend:
     """(rows, 3 × 2 × entries): each effect of each of the two sums, by ln x_e."""
     stellar: Tensor
     """(rows, 1): the coupling x_α that the sums of Lyman-α are relative to."""
+    strength: Tensor
+    """(rows,): 1 if the light changes the brightness noticeably, and less while it is fainter."""
 
     @classmethod
     def of(cls, effects: Tensor, log_softest: Tensor, couplings: Tensor) -> "Blend":
@@ -74,7 +77,9 @@ class Blend:
         lyman = _normalised(couplings.flatten(1)).view_as(couplings)
         weights = torch.cat([share[:, None] * basis, lyman], 1)
         total = couplings.sum((1, 2))[:, None]
-        return cls(_single(weights), _single(responses.flatten(1)), _single(total))
+        heat_k = effects[:, :, 0, TYPICAL_FRACTION].sum(1)
+        strength = (total[:, 0] / NOTICEABLE_COUPLING + heat_k / NOTICEABLE_K).clamp_(max=1)
+        return cls(*map(_single, (weights, responses.flatten(1), total, strength)))
 
     def light(self, sums: Tensor, electrons: Tensor, density: Tensor) -> Light:
         """From the (rows, sums, cells) results of `weights`."""

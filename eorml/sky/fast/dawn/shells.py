@@ -72,7 +72,10 @@ def _edges(box: Box, redshift: float) -> np.ndarray:
     radii = radii_mpc(box)
     if box.settings.physics_version != "4.1":
         distance, inverse = _distances(box.settings)
-        return np.insert(inverse(distance(redshift) + radii), 0, redshift)
+        outer = distance(redshift) + radii
+        # Interpolated as coarsely as 21cmFAST does, so that the same Lyman lines reach each shell.
+        grid = np.geomspace(*inverse(outer[[0, -1]]), 100)
+        return np.insert(np.interp(outer, distance(grid), grid), 0, redshift)
     background, edges = Background.of(box.settings), [redshift]
     for width in np.diff(radii, prepend=0):
         z = edges[-1]

@@ -10,7 +10,6 @@ from torch import Tensor
 from eorml.sky.fast import collapse
 from eorml.sky.fast.settings import Settings
 
-MASS_NODES = 48
 LOG_EXPANSIONS = np.linspace(0, math.log(100), 461)
 """The values of ln(1 + z) at which the Universe's means are tabulated."""
 

@@ -17,13 +17,14 @@ from eorml import fourier
 from eorml.sky.fast import collapse
 from eorml.sky.fast.dawn.background import Background
 from eorml.sky.fast.dawn.matter import CACHED_NODES, Box, Moment
-from eorml.sky.fast.dawn.radiation import Surroundings
+from eorml.sky.fast.dawn.radiation import Blend, Surroundings
 from eorml.sky.fast.dawn.shells import Shells, radii_mpc, shells_at, top_hats
-from eorml.sky.fast.dawn.sources import MASS_NODES, Yields
+from eorml.sky.fast.dawn.sources import Yields
 from eorml.sky.ranges import CELL_RADIUS
 
 LEVELS = 256
-STRIDE = 2
+MASS_NODES = 48
+ALONE, TOGETHER = 2, 2
 WIDEST_MPC = 200.0
 """A wider sphere has the haloes of this one, as both have hardly any variance of their own."""
 
@@ -31,7 +32,7 @@ WIDEST_MPC = 200.0
 class Spheres(Surroundings):
     def __init__(self, box: Box, sources: Tensor, t_star: Tensor) -> None:
         self.box, self.t_star = box, t_star
-        self.stars = Yields.of_stars(box.settings, sources, _chosen(box).grid)
+        self.stars = Yields.of_stars(box.settings, sources, _groups(box).grid)
 
     def visit(self, node: Moment) -> None:
         """Nothing is remembered from node to node."""
@@ -40,13 +41,14 @@ class Spheres(Surroundings):
         hubble = Background.of(self.box.settings).hubble(shells.redshifts)
         return self.stars.mean(shells.redshifts) * hubble / self.t_star[:, None]
 
-    def summed(self, node: Moment, shells: Shells, weights: Tensor) -> Tensor:
+    def summed(self, node: Moment, shells: Shells, blend: Blend) -> Tensor:
+        weights = blend.weights
         haloes, masses, _ = _tables(self.box, node.redshift)
         histograms, entries = node.shared("spheres", lambda: _entries(node))
         stars = self.stars.regional(haloes, node.redshift)
         # 21cmFAST fixes the mean of the stellar share, not that of the star formation.
         relative = masses * stars / (stars * histograms).sum(-1, keepdim=True)
-        own_weights = (weights @ _chosen(self.box).interpolation).permute(2, 0, 1)
+        own_weights = (weights @ _groups(self.box).members).permute(2, 0, 1)
         rows, sums = weights.shape[:2]
         # (shells, levels, rows, sums)
         terms = (
@@ -62,39 +64,46 @@ class Spheres(Surroundings):
 
 
 @dataclass(frozen=True)
-class _Chosen:
-    """The shells that are worked out."""
+class _Groups:
+    """Neighbouring shells that are worked out as one."""
 
-    shells: list[int]
+    members: Tensor
+    """(shells, groups): 1 where a shell is in a group."""
+    averaging: np.ndarray
+    """(groups, shells): each member's share of its group's thickness."""
     grid: collapse.Scales
-    interpolation: Tensor
-    """(all shells, these shells)"""
     windows: Tensor
-    """(these shells, x, y, z / 2)"""
+    """(groups, x, y, z / 2)"""
 
 
 @lru_cache(maxsize=1)
-def _chosen(box: Box) -> _Chosen:
+def _groups(box: Box) -> _Groups:
     radii = radii_mpc(box)
-    every = np.arange(len(radii))
-    shells = np.unique([0, *every[1::STRIDE], every[-1]])
-    grid = collapse.scales_at(box.settings.tables, radii[shells].clip(max=WIDEST_MPC), MASS_NODES)
-    interpolation = np.column_stack([np.interp(every, shells, one) for one in np.eye(len(shells))])
-    windows, squared_modes = top_hats(box, radii[shells])
+    shells = np.arange(len(radii))
+    group = np.where(shells < ALONE, shells, ALONE + (shells - ALONE) // TOGETHER)
+    members = np.eye(group[-1] + 1)[group]
+    averaging = members.T * np.diff(radii, prepend=0)
+    averaging /= averaging.sum(1, keepdims=True)
+    typical = (averaging @ radii).clip(max=WIDEST_MPC)
+    windows, squared_modes = top_hats(box, radii)
     # The first shell is the cell itself, unless rounding makes 21cmFAST take it to be larger.
     side = np.float32(box.side_mpc)
     if CELL_RADIUS * float(side) / box.cells <= CELL_RADIUS * float(side / np.float32(box.cells)):
         windows[0] = 1
-    by_mode = box.tensor(windows).float()[:, squared_modes]
-    return _Chosen(shells.tolist(), grid, box.tensor(interpolation).float(), by_mode)
+    return _Groups(
+        box.tensor(members).float(),
+        averaging,
+        collapse.scales_at(box.settings.tables, typical, MASS_NODES),
+        box.tensor(averaging @ windows).float()[:, squared_modes],
+    )
 
 
 @lru_cache(maxsize=CACHED_NODES)
 def _tables(box: Box, redshift: float) -> tuple[collapse.Haloes, Tensor, np.ndarray]:
     """Each shell's haloes, the 1 + δ of each level, and its growth factor over the node's."""
-    tables, chosen = box.settings.tables, _chosen(box)
-    growth = np.array([tables.growth(z) for z in shells_at(box, redshift).centres[chosen.shells]])
-    haloes = collapse.haloes_in(tables, chosen.grid, growth, box.device, LEVELS - 1)
+    tables, groups = box.settings.tables, _groups(box)
+    growth = np.array([tables.growth(z) for z in groups.averaging @ shells_at(box, redshift).centres])
+    haloes = collapse.haloes_in(tables, groups.grid, growth, box.device, LEVELS - 1)
     masses = 1 + haloes.lowest[:, None] + haloes.span[:, None] * np.linspace(0, 1, LEVELS)
     return haloes, box.tensor(masses[:, None]).float(), growth / tables.growth(redshift)
 
@@ -122,7 +131,7 @@ def _entries(node: Moment) -> tuple[Tensor, Tensor]:
 
 def _smooth(node: Moment) -> _Smoothed:
     box, density = node.matter.box, node.density
-    windows, (haloes, _, growth) = _chosen(box).windows, _tables(box, node.redshift)
+    windows, (haloes, _, growth) = _groups(box).windows, _tables(box, node.redshift)
     levels = density.new_empty(len(density), len(windows), box.cells**3, dtype=torch.uint8)
     # A histogram for each plane keeps a GPU's threads from queueing at the same bins.
     counts = density.new_zeros(len(windows), len(density), box.cells, LEVELS)
