@@ -10,25 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from eorml.plumbing.arrays import slabs
 from eorml.sky.fast.collapse import DENSITY_STEPS
-from eorml.sky.fast.dawn.cellwise import (
-    At,
-    at_least,
-    cellwise,
-    clip,
-    formula,
-    lookup,
-    of_row,
-    real,
-    skippable,
-    where,
-)
+from eorml.sky.fast.dawn.cellwise import At, at_least, cellwise, where
+from eorml.sky.fast.dawn.flooding import Radius, flood, gamma_if_ionised, photons_at
 from eorml.sky.fast.dawn.matter import Moment, bubble_haloes
-from eorml.sky.fast.filtering import sharp_k
 from eorml.sky.fast.ionisation import LEVELS, STEP, Smoothed
 
-STEPS_PER_LEVEL = 1 / STEP
 DARK = 1e-5
 """The mean ζ f_coll below which 21cmFAST ionises nothing."""
 RINGING = 1.5
@@ -40,104 +27,69 @@ class Budget:
     """The ionising photons of some rows at one node."""
 
     photons: Tensor
-    """(radii, rows, steps + 1): ζ f_coll by smoothed density."""
+    """(radii, rows, steps + 1): ζ f_coll by smoothed density, in any unit."""
+    mean: Tensor
+    """(rows,): the mean ζ f_coll, to which each radius is rescaled."""
     gamma_per_mpc: Tensor
     """(rows,): Γ in 10⁻¹² / s, for each Mpc of a bubble's radius and unit of ζ f_coll."""
     growth: Tensor
     """(rows,): the factor on δ, which is 1 without photon conservation."""
-
-    @classmethod
-    def matching(
-        cls,
-        photons: Tensor,
-        mean: Tensor,
-        smoothed: Smoothed,
-        gamma_per_mpc: Tensor,
-        growth: Tensor,
-    ) -> "Budget":
-        """Rescale each radius so that its mean over the box is the Universe's, `mean`."""
-        first, second = smoothed.histograms.movedim(1, 0).unflatten(-1, (-1, 2)).unbind(-1)
-        shares = pad(0.75 * first + 0.25 * second, (0, 1)) + pad(
-            0.25 * first + 0.75 * second, (1, 0)
-        )
-        photons = photons.clamp(min=1e-20)
-        scale = mean.where(mean >= DARK, 0).float() / (photons * shares).sum(-1)
-        return cls(photons * scale[..., None], gamma_per_mpc.float(), growth.float())
 
 
 def ionise(
     budget: Budget, node: Moment, electrons: Tensor, recombinations: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The neutral fraction, and Γ where a cell is ionised. Fields have the shape (rows, cells)."""
-    box, levels, density = node.matter.box, node.smoothed.levels.flatten(2), node.density.flatten(1)
-    radii_mpc, (haloes, _) = box.bubbles.radii_mpc, bubble_haloes(box, node.redshift)
-    least, possible = _least_levels(budget, node.smoothed, electrons)
-    gammas = box.tensor(radii_mpc).float()[:, None] * budget.gamma_per_mpc
-    numbers = torch.stack([least, gammas, budget.growth.expand_as(least)], -1)
-    gamma, neutral = torch.zeros_like(electrons), torch.empty_like(electrons)
-    for rows in slabs(*electrons.shape, electrons.device):
-        used = [r for r in reversed(range(1, len(radii_mpc))) if any(possible[r][rows])]
-        if not used:
-            continue
-        own = levels if len(levels) == 1 else levels[rows]
-        both = torch.cat([electrons[rows], recombinations[rows]]).unflatten(
-            1, node.density.shape[1:]
+    box, smoothed = node.matter.box, node.smoothed
+    haloes, _ = bubble_haloes(box, node.redshift)
+    photons = _rescaled(budget, smoothed)
+    least, possible = _least_levels(photons, smoothed, electrons)
+    gammas = box.bubble_radii[:, None] * budget.gamma_per_mpc
+    numbers = torch.stack([gammas, budget.growth.expand_as(least), least], -1).float()
+    radii = [
+        Radius(
+            box.bubbles.radii_mpc[index],
+            smoothed.levels[:, index],
+            photons[index],
+            numbers[index],
+            haloes.lowest[index],
+            haloes.span[index] / LEVELS,
+            possible[index],
         )
-        smoothings = sharp_k(both, box.side_mpc, radii_mpc[used])
-        for r, fields in zip(used, smoothings, strict=True):
-            lowest, per_level = float(haloes.lowest[r]), float(haloes.span[r] / LEVELS)
-            tables = (budget.photons[r, rows], numbers[r, rows])
-            _flood(gamma[rows], own[:, r], *fields.flatten(1).chunk(2), *tables, lowest, per_level)
-            # On a GPU, waiting for the answer would cost more than it saves.
-            if gamma.is_cpu and gamma[rows].amin() > 0:
-                break
-    tables = (budget.photons[0], numbers[0])
-    _finish(neutral, gamma, levels[:, 0], electrons, recombinations, density, *tables)
+        for index in reversed(range(1, len(photons)))
+        if any(possible[index])
+    ]
+    gamma, neutral = torch.zeros_like(electrons), torch.empty_like(electrons)
+    if radii:
+        flood(gamma, radii, electrons, recombinations, box.side_mpc)
+    own = (smoothed.levels[:, 0].flatten(1), node.density.flatten(1))
+    _finish(neutral, gamma, *own, electrons, recombinations, photons[0], numbers[0])
     return neutral, gamma
 
 
+def _rescaled(budget: Budget, smoothed: Smoothed) -> Tensor:
+    """The tables of ζ f_coll, with the Universe's mean over the box at every radius."""
+    # Two bins of the histogram lie in each step of a table, which is read linearly.
+    first, second = smoothed.histograms.movedim(1, 0).unflatten(-1, (-1, 2)).unbind(-1)
+    shares = pad(first.lerp(second, 0.25), (0, 1)) + pad(first.lerp(second, 0.75), (1, 0))
+    mean = budget.mean.where(budget.mean >= DARK, 0).float()
+    return budget.photons * (mean / (budget.photons * shares).sum(-1))[..., None]
+
+
 def _least_levels(
-    budget: Budget, smoothed: Smoothed, electrons: Tensor
+    photons: Tensor, smoothed: Smoothed, electrons: Tensor
 ) -> tuple[Tensor, list[list[bool]]]:
     """For each radius and row, the level below which no cell is ionised, and if any is above."""
-    mean = electrons.mean(1, keepdim=True)
-    needed = 1 - mean.lerp(electrons.amax(1, keepdim=True), RINGING)
-    too_few = (budget.photons <= needed).cumprod(-1).sum(-1)
-    least = (too_few - 1).clamp_(min=0) * STEP
+    needed = 1 - electrons.mean(1, keepdim=True).lerp(electrons.amax(1, keepdim=True), RINGING)
+    ever, first = (photons > needed).max(-1)
+    step = (first - 1).clamp_(0, DENSITY_STEPS - 1)[..., None]
+    low, high = photons.gather(-1, step), photons.gather(-1, step + 1)
+    within = ((needed - low) / (high - low).clamp_(min=1e-9)).clamp_(0, 1)
+    least = ((step + within) * STEP - 1)[..., 0]
     bins = smoothed.histograms.shape[-1]
     tops = torch.arange(1, bins + 1, device=least.device) * (LEVELS // bins)
     highest = ((smoothed.histograms > 0) * tops).amax(-1).T
-    return least.float(), ((least < highest) & (too_few <= DENSITY_STEPS)).tolist()
-
-
-@formula
-def _suffices(
-    photons: Tensor, density: Tensor, electrons: Tensor, recombinations: Tensor
-) -> Tensor:
-    mass, bound = at_least(1.0 + density, 1e-7), 1.0 - clip(electrons, 0.0, 0.999)
-    return photons * mass > bound * (mass + at_least(recombinations, 0.0))
-
-
-@cellwise
-def _flood(
-    at: At,
-    gamma: Tensor,
-    levels: Tensor,
-    electrons: Tensor,
-    recombinations: Tensor,
-    table: Tensor,
-    numbers: Tensor,
-    lowest: float,
-    per_level: float,
-) -> None:
-    level = real(levels[at]) + 0.5
-    undecided = (level > of_row(numbers, 0)) & (gamma[at] == 0.0)
-    if skippable(undecided):
-        return
-    photons = lookup(table, 0.0, level * STEPS_PER_LEVEL)
-    density = (lowest + level * per_level) * of_row(numbers, 2)
-    ionised = undecided & _suffices(photons, density, electrons[at], recombinations[at])
-    gamma[at] = where(ionised, photons * of_row(numbers, 1), gamma[at])
+    return least, (ever & (least < highest)).tolist()
 
 
 @cellwise
@@ -146,15 +98,15 @@ def _finish(
     neutral: Tensor,
     gamma: Tensor,
     levels: Tensor,
+    density: Tensor,
     electrons: Tensor,
     recombinations: Tensor,
-    density: Tensor,
     table: Tensor,
     numbers: Tensor,
 ) -> None:
     """Test the cell itself. If it is not ionised, its own sources still ionise a part of it."""
-    photons = lookup(table, 0.0, (real(levels[at]) + 0.5) * STEPS_PER_LEVEL)
-    alone = _suffices(photons, density[at] * of_row(numbers, 2), electrons[at], recombinations[at])
-    rate = where(alone & (gamma[at] == 0.0), photons * of_row(numbers, 1), gamma[at])
+    photons = photons_at(table, levels[at])
+    alone = gamma_if_ionised(photons, density[at], electrons[at], recombinations[at], numbers)
+    rate = where(gamma[at] > 0.0, gamma[at], alone)
     neutral[at] = where(rate > 0.0, 0.0, at_least(1.0 - photons - electrons[at], 0.0))
     gamma[at] = rate

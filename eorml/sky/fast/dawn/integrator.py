@@ -101,9 +101,7 @@ class History:
         flux = 1e12 * (1 + z) ** 2 * MPC * cross_section * background.atoms * background.hubble(z)
         haloes, _ = bubble_haloes(box, z)
         photons = self.ionising.regional(haloes, z)
-        budget = bubbles.Budget.matching(
-            photons, mean, node.smoothed, flux / self.t_star, torch.ones_like(mean)
-        )
+        budget = bubbles.Budget(photons, mean, flux / self.t_star, torch.ones_like(mean))
         neutral, gamma = bubbles.ionise(budget, node, self.gas.electrons, self.recombinations)
         duration = (previous - z) * background.seconds_per_redshift(z) / 1e15
         rows = node.shared("recombination", lambda: recombination.table_rows(node.density, z))

@@ -45,6 +45,10 @@ class Box:
         """The radii of the excursion set."""
         return collapse.scales(self.settings, self.cell_mpc)
 
+    @cached_property
+    def bubble_radii(self) -> Tensor:
+        return self.tensor(self.bubbles.radii_mpc)
+
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device)
 

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from eorml import fourier
-from eorml.sky.fast import collapse
+from eorml.sky.fast import collapse, fused
 from eorml.sky.fast.dawn.background import Background
+from eorml.sky.fast.dawn.cellwise import at_least, clip, formula
 from eorml.sky.fast.dawn.matter import CACHED_NODES, Box, Moment
 from eorml.sky.fast.dawn.radiation import Blend, Surroundings
 from eorml.sky.fast.dawn.shells import Shells, radii_mpc, shells_at, top_hats
@@ -132,17 +133,48 @@ def _entries(node: Moment) -> tuple[Tensor, Tensor]:
 def _smooth(node: Moment) -> _Smoothed:
     box, density = node.matter.box, node.density
     windows, (haloes, _, growth) = _groups(box).windows, _tables(box, node.redshift)
-    levels = density.new_empty(len(density), len(windows), box.cells**3, dtype=torch.uint8)
-    # A histogram for each plane keeps a GPU's threads from queueing at the same bins.
-    counts = density.new_zeros(len(windows), len(density), box.cells, LEVELS)
+    levels = density.new_empty(len(density), box.cells**3, len(windows), dtype=torch.uint8)
+    counts = density.new_zeros(len(windows), len(density), LEVELS)
     spectrum = torch.fft.rfftn(density, dim=fourier.SPACE, norm="forward")
-    for shell, (window, lowest, span) in enumerate(
-        zip(windows, haloes.lowest, haloes.span, strict=True)
-    ):
+    for group, window in enumerate(windows):
         field = torch.fft.irfftn(spectrum * window, density.shape[1:], fourier.SPACE, "forward")
-        per_density = (LEVELS - 1) / span
-        field.clamp_(min=-1).mul_(growth[shell] * per_density).add_(0.5 - lowest * per_density)
-        level = field.clamp_(0, LEVELS - 1).long().flatten(2)
-        levels[:, shell] = level.flatten(1)
-        counts[shell].scatter_add_(2, level, field.new_ones(1).expand_as(level))
-    return _Smoothed(levels.mT.contiguous(), counts.sum(2) / box.cells**3)
+        per_density = (LEVELS - 1) / haloes.span[group]
+        line = np.float32([growth[group] * per_density, 0.5 - haloes.lowest[group] * per_density])
+        _count(field.flatten(2), levels, group, counts[group], *line)
+    return _Smoothed(levels, counts / box.cells**3)
+
+
+@formula
+def _level(density: Tensor, slope: float, offset: float) -> Tensor:
+    return clip(at_least(density, -1.0) * slope + offset, 0.0, 255.0)
+
+
+@fused.loop
+def _count_loop(
+    field: np.ndarray, levels: np.ndarray, group: int, counts: np.ndarray, slope: float, offset: float
+) -> None:
+    seeds, planes, cells = field.shape
+    plane = np.empty(cells, np.uint8)
+    for seed in range(seeds):
+        # Neighbours often share a level. Counting them apart saves each from waiting for the last.
+        tallies = np.zeros((4, LEVELS), np.int32)
+        for x in range(planes):
+            for i in range(cells):
+                plane[i] = np.int32(_level(field[seed, x, i], slope, offset))
+            for i in range(cells):
+                levels[seed, np.uint64(x * cells + i), group] = plane[i]
+                tallies[i & 3, plane[i]] += 1
+        for level in range(LEVELS):
+            counts[seed, level] = tallies[0, level] + tallies[1, level] + tallies[2, level] + tallies[3, level]
+
+
+@fused.on_cpu(_count_loop)
+def _count(
+    field: Tensor, levels: Tensor, group: int, counts: Tensor, slope: float, offset: float
+) -> None:
+    """Fill in one group's levels, and how many cells have each, from (seeds, x, y × z) densities."""
+    level = _level(field, float(slope), float(offset)).long()
+    levels[..., group] = level.flatten(1)
+    # A histogram for each plane keeps a GPU's threads from queueing at the same bins.
+    planes = field.new_zeros(*level.shape[:2], LEVELS)
+    counts.copy_(planes.scatter_add_(2, level, field.new_ones(1).expand_as(level)).sum(1))
