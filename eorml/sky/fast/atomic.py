@@ -10,9 +10,8 @@ import numpy as np
 
 from eorml.plumbing.errors import InputError
 
-ELECTRON_FRACTIONS = np.array(
-    [1e-4, 2.318e-4, 4.677e-4, 1e-3, 2.318e-3, 4.677e-3, 1e-2, 2.318e-2, 4.677e-2, 0.1]
-    + [0.5, 0.9, 0.99, 0.999]
+ELECTRON_FRACTIONS = np.append(
+    np.outer([1e-4, 1e-3, 1e-2], [1, 2.318, 4.677]), [0.1, 0.5, 0.9, 0.99, 0.999]
 )
 """Where the fates of fast electrons are tabulated."""
 

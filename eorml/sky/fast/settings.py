@@ -1,5 +1,6 @@
 """The inputs that the torch engine honours for each template, and refusals for the rest."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,7 @@ NUMERICS = {
 NARROWER = {
     "M_TURN": Range(6, 12),
     "ION_Tvir_MIN": Range(3, 7),
+    "t_STAR": Range(1e-6, 1),
     "L_X": Range(0, 45),
     "NU_X_THRESH": Range(100),
     "X_RAY_SPEC_INDEX": Range(-5, 10),
@@ -53,6 +55,12 @@ NARROWER = {
     "Y_He": Range(0.01, 0.5),
 }
 """Where this engine's tables span less than the `ranges.RANGES` of both engines."""
+CHOICES: dict[str, tuple[str | bool, ...]] = {
+    "M_MIN_in_Mass": (True, False),
+    "USE_CMB_HEATING": (True, False),
+    "USE_LYA_HEATING": (True, False),
+    "PHOTON_CONS_TYPE": ("no-photoncons", "z-photoncons"),
+}
 
 
 @dataclass(frozen=True)
@@ -154,10 +162,17 @@ PARK19 = Inputs(
         "CLUMPING_FACTOR": 2.0,
         "ALPHA_UVB": 5.0,
         "Y_He": 0.24,
+        "PHOTON_CONS_TYPE": "no-photoncons",
     },
     spin_temperature=True,
 )
 LATEST = replace(PARK19, shared={**PARK19.shared, "USE_CMB_HEATING": True, "USE_LYA_HEATING": True})
+
+
+def _require_choice(name: str, value: object) -> None:
+    if value not in CHOICES[name]:
+        allowed = " or ".join(json.dumps(choice) for choice in CHOICES[name])
+        raise InputError(f"the torch engine takes {name} = {allowed}, not {value!r}")
 
 
 def _require_x_rays(request: Request, values: Values, threshold_ev: float) -> None:
@@ -171,6 +186,10 @@ def _require_x_rays(request: Request, values: Values, threshold_ev: float) -> No
         )
     if values["R_MAX_TS"] <= request.cell_mpc:
         raise RangeError(f"R_MAX_TS must exceed a cell, {request.cell_mpc:.3g} Mpc; raise it")
+    if values["N_STEP_TS"] % 1:
+        raise InputError(f"N_STEP_TS must be a whole number, not {values['N_STEP_TS']:g}")
+    if values["PHOTON_CONS_TYPE"] != "no-photoncons" and request.redshift < 3.5:
+        raise RangeError("photon conservation is calibrated down to z = 3.5; raise the redshift")
 
 
 @lru_cache(maxsize=64)
@@ -180,7 +199,9 @@ def _settings(
     values = {**inputs.shared, **COSMOLOGY}
     for name, value in given:
         inputs.require_known(request, name)
-        if not isinstance(values.get(name), str | bool):
+        if name in CHOICES:
+            _require_choice(name, value)
+        else:
             NARROWER.get(name, Range()).require(name, value, "the torch engine's range,")
         values[name] = value
     refinement = (

@@ -15,11 +15,12 @@ from eorml import fourier
 from eorml.plumbing.arrays import slabs
 from eorml.sky.fast import collapse
 from eorml.sky.fast.dawn.background import Background
-from eorml.sky.fast.dawn.cellwise import At, cellwise, clip, exp, lookup
+from eorml.sky.fast.dawn.cellwise import At, cellwise, clip, lookup
 from eorml.sky.fast.dawn.matter import CACHED_NODES, Box, Moment
 from eorml.sky.fast.dawn.radiation import Blend, Surroundings
 from eorml.sky.fast.dawn.shells import Shells, radii_mpc, shells_at, top_hats
 from eorml.sky.fast.dawn.sources import Yields
+from eorml.sky.fast.fused import exp
 
 LEAST_RINGING = 0.01
 """The mean of a shell's negative values, over its mean, below which they are left alone."""
@@ -62,7 +63,10 @@ class Annuli(Surroundings):
         mean = share * Background.of(self.box.settings).hubble(z) / self.t_star
         farthest = shells_at(self.box, z).centres[-1]
         needed = 1 + sum(emission.redshift < farthest for emission in self.past)
-        self.past = (_Emission(z, mean, torch.stack([spectrum.real, spectrum.imag], 1)), *self.past[:needed])
+        self.past = (
+            _Emission(z, mean, torch.stack([spectrum.real, spectrum.imag], 1)),
+            *self.past[:needed],
+        )
 
     def star_formation(self, shells: Shells) -> Tensor:
         return self._from_each_node().sum(1)

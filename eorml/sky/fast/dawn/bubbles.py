@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from eorml.sky.fast.collapse import DENSITY_STEPS
-from eorml.sky.fast.dawn.cellwise import At, at_least, cellwise, where
+from eorml.sky.fast.dawn.cellwise import At, cellwise, where
 from eorml.sky.fast.dawn.flooding import Radius, flood, gamma_if_ionised, photons_at
 from eorml.sky.fast.dawn.matter import Moment, bubble_haloes
+from eorml.sky.fast.fused import at_least
 from eorml.sky.fast.ionisation import LEVELS, STEP, Smoothed
 
 DARK = 1e-5

@@ -4,8 +4,9 @@ A function decorated with `cellwise` reads and writes its fields as `field[at]`.
 `...` and the function is ordinary torch code. On a CPU, numba compiles the same function into one
 loop in which `at` is a cell's number, so that no intermediate field is ever stored.
 
-Such a function may use arithmetic, the operations below, and other functions marked `formula`.
-Write its numbers as floats: they are compiled in single precision, but an integer is not.
+Such a function may use arithmetic, the operations here and in `fused`, and functions marked
+`cell_formula`. Write its numbers as floats, which are compiled in single precision. An integer
+would widen the arithmetic to double precision.
 """
 
 import inspect
@@ -22,11 +23,14 @@ import torch
 from numba.extending import overload
 from torch import Tensor
 
+from eorml.sky.fast import fused
+from eorml.sky.fast.fused import at_least
+
 At = EllipsisType
 Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"fastmath": {"contract", "arcp", "nsz", "nnan"}, "error_model": "numpy"}
+_OPTIONS = {"fastmath": {"contract", "arcp", "nsz"}, "error_model": "numpy"}
 
 
 def _single(value: Any) -> Any:
@@ -51,7 +55,7 @@ def _compiled_as(scalar: Any) -> Callable[[Function], Function]:
     return register
 
 
-def formula(function: Function) -> Function:
+def cell_formula(function: Function) -> Function:
     """Let `cellwise` functions call this one."""
     return _compiled_as(function)(function)
 
@@ -62,7 +66,7 @@ def cellwise(function: Callable[Concatenate[At, Arguments], None]) -> Callable[A
     The first argument after `at` is a field of shape (rows, cells). Every other tensor has a row
     for each of those, or one for them all. Other arguments are numbers, or named tuples of them.
     """
-    formula(function)
+    cell_formula(function)
 
     @wraps(function)
     def run(*arguments: Any) -> None:
@@ -95,19 +99,11 @@ def _loop(function: Callable[..., None]) -> Callable[..., None]:
         for at in range(cells):
             function(numba.uint64(at), *arguments)
 
-    return numba.njit(loop, cache=True, nogil=True, **_OPTIONS)
-
-
-def _scalar_exp(x: Any) -> Any:
-    """Unlike the C library's, this and `_scalar_log` can run on eight cells at once."""
-    x = min(max(x, -60.0), 60.0)
-    twos = np.floor(x * 1.442695041 + 0.5)
-    r = x - twos * 0.693359375 + twos * 2.12194440e-4
-    series = 1.0 + r * (1.0 + r * (0.5 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r / 720.0)))))
-    return series * np.int32((np.int32(twos) + 127) << 23).view(np.float32)
+    return fused.loop(loop)
 
 
 def _scalar_log(x: Any) -> Any:
+    """Unlike the C library's logarithm, this one can run on eight cells at once."""
     bits = np.float32(x).view(np.int32)
     twos = np.int32(np.int32(bits - 0x3F3504F3) >> 23)  # The bits of √½.
     mantissa = np.int32(bits - (twos << 23)).view(np.float32)
@@ -121,12 +117,6 @@ def _scalar_lookup(table: Any, start: Any, position: Any) -> Any:
     entry = np.uint32(start) + below
     low = table[entry]
     return low + (table[entry + np.uint32(1)] - low) * (position - np.float32(below))
-
-
-@_compiled_as(_scalar_exp)
-def exp(x: Tensor) -> Tensor:
-    """e^x, for |x| up to 60."""
-    return x.exp()
 
 
 @_compiled_as(_scalar_log)
@@ -150,13 +140,9 @@ def real(x: Tensor) -> Tensor:
     return x.float()
 
 
-@_compiled_as(lambda x, low: max(x, low))
-def at_least(x: Tensor, low: float) -> Tensor:
-    return x.clamp(min=low)
-
-
-@_compiled_as(lambda x, low, high: min(max(x, low), high))
+@_compiled_as(lambda x, low, high: min(x if x > low else low, high))
 def clip(x: Tensor, low: float, high: float) -> Tensor:
+    """On a CPU, NaN becomes `low`, so that a `lookup` never leaves its table."""
     return x.clamp(low, high)
 
 
@@ -183,3 +169,15 @@ def lookup(table: Tensor, start: Tensor | float, position: Tensor) -> Tensor:
     rows = max(len(table), len(position))
     table, below = table.expand(rows, -1), (position.floor() + start).long().expand(rows, -1)
     return torch.lerp(table.gather(1, below), table[:, 1:].gather(1, below), position.frac())
+
+
+def logarithm(field: Tensor, least: float) -> Tensor:
+    """ln of a field, raised first to `least`. On a CPU it is several times faster than torch's."""
+    result = torch.empty_like(field)
+    _logarithm(result, field, least)
+    return result
+
+
+@cellwise
+def _logarithm(at: At, result: Tensor, field: Tensor, least: float) -> None:
+    result[at] = log(at_least(field[at], least))

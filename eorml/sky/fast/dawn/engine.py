@@ -13,10 +13,11 @@ from eorml.plumbing.arrays import slabs, zeros
 from eorml.plumbing.errors import RangeError
 from eorml.sky import redshift_space
 from eorml.sky.fast import density
-from eorml.sky.fast.dawn.cellwise import At, at_least, cellwise
+from eorml.sky.fast.dawn.cellwise import At, cellwise
 from eorml.sky.fast.dawn.gas import absorbed_share
 from eorml.sky.fast.dawn.integrator import History, Snapshot
 from eorml.sky.fast.dawn.matter import CACHED_NODES, Box, Matter, Moment, matter_of
+from eorml.sky.fast.fused import at_least
 from eorml.sky.fast.nodes import layout
 from eorml.sky.fast.settings import Settings
 from eorml.sky.request import Request
@@ -95,17 +96,21 @@ def _batches(box: Box, seeds: Sequence[int]) -> list[slice]:
     return batches
 
 
+def _nodes(request: Request, settings: Settings) -> tuple[float, ...]:
+    """The falling redshifts through which the gas evolves. A box with a history lies aside."""
+    nodes = request.nodes(settings.cosmology, settings.node_step, settings.inputs["Z_HEAT_MAX"])
+    if request.slices or request.history:
+        return nodes
+    return (*(z for z in nodes if z > request.redshift), request.redshift)
+
+
 def snapshots(
     request: Request, matter: Matter, parameters: Tensor
 ) -> Iterator[tuple[Moment, slice, Snapshot]]:
     """At each node in turn, the snapshot of each group of rows."""
-    box, settings = matter.box, matter.box.settings
-    together = _rows_together(box)
+    nodes, together = _nodes(request, matter.box.settings), _rows_together(matter.box)
     groups = [slice(start, start + together) for start in range(0, len(parameters), together)]
-    histories = [History(box, parameters[rows]) for rows in groups]
-    nodes = request.nodes(settings.cosmology, settings.node_step, settings.inputs["Z_HEAT_MAX"])
-    if not request.slices and not request.history:
-        nodes = (*(z for z in nodes if z > request.redshift), request.redshift)
+    histories = [History(matter, parameters[rows], nodes) for rows in groups]
     for z in sorted({*nodes, request.redshift}, reverse=True):
         node = Moment(matter, z)
         for rows, history in zip(groups, histories, strict=True):
@@ -142,7 +147,8 @@ def _skies(request: Request, matter: Matter, parameters: Tensor) -> Cube:
         ):
             break
 
-    axes, values = {"redshift": tuple(means)[::-1]}, torch.stack(list(means.values())[::-1], -1)
+    redshifts = sorted(means.keys() & set(_nodes(request, box.settings)))
+    axes, values = {"redshift": tuple(redshifts)}, torch.stack([means[z] for z in redshifts], -1)
     histories = {name: Observable(one, axes) for name, one in zip(HISTORIES, values, strict=True)}
     cube = Cube.on(grid.geometry, brightness, neutral, spin, histories)
     if flow is not None and depth is not None:

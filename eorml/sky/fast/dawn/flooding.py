@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from eorml.sky.fast import fused
-from eorml.sky.fast.dawn.cellwise import at_least, clip, formula, lookup, of_row, real, where
+from eorml.sky.fast.dawn.cellwise import cell_formula, clip, lookup, of_row, real, where
 from eorml.sky.fast.filtering import SHARP_K, sharp_k
+from eorml.sky.fast.fused import at_least
 from eorml.sky.fast.ionisation import STEP
 
 STEPS_PER_LEVEL = 1 / STEP
@@ -66,12 +67,12 @@ def flood(
         torch.where(gamma > 0, gamma, rate, out=gamma)
 
 
-@formula
+@cell_formula
 def photons_at(table: Tensor, level: Tensor) -> Tensor:
     return lookup(table, 0.0, (real(level) + 0.5) * STEPS_PER_LEVEL)
 
 
-@formula
+@cell_formula
 def gamma_if_ionised(
     photons: Tensor, density: Tensor, electrons: Tensor, recombinations: Tensor, numbers: Tensor
 ) -> Tensor:
@@ -81,7 +82,7 @@ def gamma_if_ionised(
     return of_row(numbers, 0) * where(photons * mass > needed, photons, 0.0)
 
 
-@formula
+@cell_formula
 def _density(level: Tensor, lowest: float, per_level: float) -> Tensor:
     return lowest + (real(level) + 0.5) * per_level
 
@@ -104,7 +105,11 @@ def _flood_sparsely(
         kept = gas.new_empty(2, count // 2, count, 2, count)
         _keep_within(kept.numpy(), amplitudes, cut)
         halves = torch.bmm(band.along_x[:, planes], kept.flatten(2)).view(2, -1, count, 2 * count)
-        tables = (radius.photons[row].numpy(), numbers, *np.float32([radius.lowest, radius.per_level]))
+        tables = (
+            radius.photons[row].numpy(),
+            numbers,
+            *np.float32([radius.lowest, radius.per_level]),
+        )
         waves = (band.waves.numpy(), band.transposed)
         _test_planes(gamma, levels, doubtful, planes, halves.numpy(), *waves, *tables)
 
@@ -153,7 +158,9 @@ def _keep_within(kept: np.ndarray, amplitudes: np.ndarray, most_squared: int) ->
             passing = 2 * int(math.sqrt(left)) + 2 if left >= 0 else 0
             for field in range(2):
                 for z in range(count):
-                    kept[x & 1, x >> 1, y, field, z] = amplitudes[field, x, y, z] * np.float32(z < passing)
+                    kept[x & 1, x >> 1, y, field, z] = amplitudes[field, x, y, z] * np.float32(
+                        z < passing
+                    )
 
 
 @fused.loop
@@ -167,7 +174,9 @@ def _count_doubtful(
         for y in range(cells):
             count = np.int32(0)
             for z in range(cells):
-                count = np.int32(count + np.int32((levels[x, y, z] > least) & (gamma[x, y, z] == 0)))
+                count = np.int32(
+                    count + np.int32((levels[x, y, z] > least) & (gamma[x, y, z] == 0))
+                )
             doubtful[x, y] = count
             wanted[min(x, cells - x)] |= count > 0
     return np.flatnonzero(wanted)
@@ -185,7 +194,9 @@ def _combine(
         at = np.uint32(start + k)
         a, b, c, d = weights[at], weights[at + 1], weights[at + 2], weights[at + 3]
         for i in range(width):
-            result[i] += a * rows[k, i] + b * rows[k + 1, i] + c * rows[k + 2, i] + d * rows[k + 3, i]
+            result[i] += (
+                a * rows[k, i] + b * rows[k + 1, i] + c * rows[k + 2, i] + d * rows[k + 3, i]
+            )
 
 
 @fused.formula

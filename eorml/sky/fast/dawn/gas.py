@@ -26,17 +26,17 @@ from eorml.sky.fast.dawn.background import (
 )
 from eorml.sky.fast.dawn.cellwise import (
     At,
-    at_least,
+    cell_formula,
     cellwise,
     clip,
-    exp,
     floor,
-    formula,
     log,
+    logarithm,
     lookup,
     sqrt,
     where,
 )
+from eorml.sky.fast.fused import at_least, exp
 from eorml.sky.fast.settings import Settings
 
 EINSTEIN_A = 2.85e-15  # 1/s
@@ -59,6 +59,7 @@ _COLLISIONS = {
     "19.834 19.652 19.475 19.304 19.144 18.999 18.872 18.769 18.691 18.639 18.609 18.599 18.605 "
     "18.632 18.702 18.848 19.081 19.409",
 }
+DECADES = math.log10(math.e)
 STEPS_PER_E_FOLD, E_FOLDS = 64.0, 12.0
 
 
@@ -166,7 +167,7 @@ class Gas:
         _cmb_coupling(cmb_coupling, self.electrons, self.spin_k, epoch)
         _evolve(self.electrons, self.kinetic_k, density, light.heat_k, light.ionisation, epoch)
         rates = _collision_tables(Background.of(settings), density.device)
-        _collide(collisions, self.kinetic_k.log(), self.electrons, *rates)
+        _collide(collisions, logarithm(self.kinetic_k, 1.0), self.electrons, *rates)
         _couple(
             self.spin_k,
             self.electrons,
@@ -189,7 +190,7 @@ class Gas:
     ) -> None:
         """Add to `heat_k` what stellar Lyman-α photons, given as x_α, leave as they scatter."""
         depth = (1 - self.electrons).mul_(1 + density).mul_(epoch.lyman_depth)
-        logs = (self.kinetic_k.log10(), self.spin_k.log10(), depth.clamp_(min=1).log10_())
+        logs = [logarithm(field, 0.1) for field in (self.kinetic_k, self.spin_k, depth)]
         tables = _lyman_tables(settings, density.device)
         _scatter(heat_k, *logs, density, continuum, injected, *tables, epoch)
 
@@ -222,14 +223,14 @@ def _lyman_tables(settings: Settings, device: torch.device) -> list[Tensor]:
     return [torch.from_numpy(table).view(1, -1).to(device) for table in tables]
 
 
-@formula
+@cell_formula
 def absorbed_share(depth: Tensor) -> Tensor:
     """(1 − e^−τ) / τ"""
     series = 1.0 - depth * (0.5 - depth * (1 / 6 - depth * (1 / 24)))
     return where(depth < 0.1, series, (1.0 - exp(-depth)) / at_least(depth, 0.1))
 
 
-@formula
+@cell_formula
 def _case_a(kinetic_k: Tensor) -> Tensor:
     """α_A in 10⁻¹³ cm³/s (Abel et al. 1997)."""
     t = log(kinetic_k * (1 / 1.1604505e4))
@@ -302,7 +303,7 @@ def _couple(
     spin_k[at] = 1.0 / at_least(cold + pull / (0.5 + root), 1e-9)
 
 
-@formula
+@cell_formula
 def _trilinear(table: Tensor, kinetic: Tensor, spin: Tensor, depth: Tensor) -> Tensor:
     row, column = floor(kinetic), floor(spin)
     corner = (row * 101.0 + column) * 51.0
@@ -317,9 +318,9 @@ def _trilinear(table: Tensor, kinetic: Tensor, spin: Tensor, depth: Tensor) -> T
 def _scatter(
     at: At,
     heat_k: Tensor,
-    log10_kinetic: Tensor,
-    log10_spin: Tensor,
-    log10_depth: Tensor,
+    log_kinetic: Tensor,
+    log_spin: Tensor,
+    log_depth: Tensor,
     density: Tensor,
     continuum: Tensor,
     injected: Tensor,
@@ -327,9 +328,9 @@ def _scatter(
     injected_table: Tensor,
     epoch: Epoch,
 ) -> None:
-    kinetic = clip((log10_kinetic[at] + 1.0) * 25.0, 0.0, 99.999)
-    spin = clip((log10_spin[at] + 1.0) * 25.0, 0.0, 99.999)
-    depth = clip((log10_depth[at] - 1.0) * (50 / 6), 0.0, 49.999)
+    kinetic = clip((DECADES * log_kinetic[at] + 1.0) * 25.0, 0.0, 99.999)
+    spin = clip((DECADES * log_spin[at] + 1.0) * 25.0, 0.0, 99.999)
+    depth = clip((DECADES * log_depth[at] - 1.0) * (50 / 6), 0.0, 49.999)
     energy = continuum[at] * _trilinear(continuum_table, kinetic, spin, depth)
     energy = energy + injected[at] * _trilinear(injected_table, kinetic, spin, depth)
     heat_k[at] += epoch.lyman_heating * energy / at_least(1.0 + density[at], 1e-7)

@@ -1,7 +1,7 @@
 """The history of a box, node by node from before the first stars (Park et al. 2019).
 
 At each node, light from the surrounding shells heats and couples the gas; the excursion set finds
-the ionised cells; and those recombine. Each row of a batch has its own gas, and all share the matter.
+the ionised cells; and those recombine. Each row of a batch has its own gas.
 """
 
 from __future__ import annotations
@@ -12,17 +12,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eorml.sky.fast.dawn import bubbles, recombination
+from eorml.sky.fast.dawn import bubbles, conservation, recombination
 from eorml.sky.fast.dawn.annuli import Annuli
 from eorml.sky.fast.dawn.background import CMB_TODAY_K, MPC, Background
-from eorml.sky.fast.dawn.cellwise import At, at_least, cellwise
+from eorml.sky.fast.dawn.cellwise import At, cellwise
 from eorml.sky.fast.dawn.gas import Epoch, Gas, absorbed_share, coupling_per_flux
-from eorml.sky.fast.dawn.matter import Box, Moment, bubble_haloes
+from eorml.sky.fast.dawn.matter import Matter, Moment, bubble_haloes
 from eorml.sky.fast.dawn.radiation import Blend, Surroundings
 from eorml.sky.fast.dawn.shells import shells_at
 from eorml.sky.fast.dawn.sources import Yields
 from eorml.sky.fast.dawn.spheres import Spheres
 from eorml.sky.fast.dawn.xrays import Xrays
+from eorml.sky.fast.fused import at_least
 
 SURROUNDINGS: dict[str, type[Surroundings]] = {"4.1": Spheres, "4.3": Annuli}
 THRESHOLD_CROSS_SECTION = 6.3e-18  # cm²
@@ -39,13 +40,17 @@ class Snapshot:
 
 
 class History:
-    """The state of some rows, each with a θ in the order of `settings.DAWN.sources`."""
+    """The state of some rows, each with a θ in the order of `settings.PARK19.sources`."""
 
-    def __init__(self, box: Box, parameters: Tensor) -> None:
+    def __init__(self, matter: Matter, parameters: Tensor, nodes: tuple[float, ...]) -> None:
+        box = matter.box
         self.box, self.settings, self.background = box, box.settings, Background.of(box.settings)
         sources = parameters[:, :6]
         self.photons_per_baryon, self.t_star = parameters[:, 5], parameters[:, 6]
         self.ionising = Yields(box.settings, sources, box.bubbles)
+        self.lags: list[conservation.Lag] = []
+        if box.settings.inputs["PHOTON_CONS_TYPE"] == "z-photoncons":
+            self.lags = conservation.calibrate(matter, self.ionising, nodes)
         self.xrays = Xrays(box.settings, *parameters[:, 7:].T)
         self.surroundings = SURROUNDINGS[box.settings.physics_version](box, sources, self.t_star)
         fields = torch.zeros(4, len(parameters), box.cells**3, device=box.device)
@@ -100,8 +105,12 @@ class History:
         cross_section = THRESHOLD_CROSS_SECTION * slope / (slope + 2.75)
         flux = 1e12 * (1 + z) ** 2 * MPC * cross_section * background.atoms * background.hubble(z)
         haloes, _ = bubble_haloes(box, z)
-        photons = self.ionising.regional(haloes, z)
-        budget = bubbles.Budget(photons, mean, flux / self.t_star, torch.ones_like(mean))
+        if self.lags:
+            later = [lag.shifted(z) for lag in self.lags]
+            photons, mean, growth = self.ionising.shifted(haloes, z, later)
+        else:
+            photons, growth = self.ionising.regional(haloes, z), torch.ones_like(mean)
+        budget = bubbles.Budget(photons, mean, flux / self.t_star, growth)
         neutral, gamma = bubbles.ionise(budget, node, self.gas.electrons, self.recombinations)
         duration = (previous - z) * background.seconds_per_redshift(z) / 1e15
         rows = node.shared("recombination", lambda: recombination.table_rows(node.density, z))

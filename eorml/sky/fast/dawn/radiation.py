@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from eorml.sky.fast.atomic import ELECTRON_FRACTIONS
-from eorml.sky.fast.dawn.cellwise import At, cellwise, clip, lookup, of_row
+from eorml.sky.fast.dawn.cellwise import At, cellwise, clip, logarithm, lookup, of_row
 from eorml.sky.fast.dawn.gas import Light
 from eorml.sky.fast.dawn.matter import Box, Moment
 from eorml.sky.fast.dawn.shells import Shells
@@ -85,7 +85,7 @@ class Blend:
         """From the (rows, sums, cells) results of `weights`."""
         light = Light(*(torch.empty_like(electrons) for _ in range(3)))
         stars = sums[:, 2] if sums.shape[1] == 3 else sums[:, 2] + sums[:, 3]
-        log_electrons = electrons.clamp(min=ELECTRON_FRACTIONS[0]).log_()
+        log_electrons = logarithm(electrons, ELECTRON_FRACTIONS[0])
         first, second = sums[:, 0], sums[:, 1]
         _deposit(*light, first, second, stars, log_electrons, density, self.responses, self.stellar)
         return light

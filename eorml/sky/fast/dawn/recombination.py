@@ -12,7 +12,8 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from eorml.sky.fast.dawn.background import Background
-from eorml.sky.fast.dawn.cellwise import At, at_least, cellwise, clip, log, lookup, skippable, where
+from eorml.sky.fast.dawn.cellwise import At, cellwise, clip, log, lookup, skippable, where
+from eorml.sky.fast.fused import at_least
 
 CASE_B = 2.59e-13  # cm³/s
 REDSHIFT_STEP, REDSHIFTS = 0.2, 300.0

@@ -17,9 +17,11 @@ from eorml.sky.fast.settings import Settings
 
 # The chance that a photon absorbed in Lyman-n, from n = 2, ends as Lyman-α (Pritchard &
 # Furlanetto 2006).
-RECYCLED = np.array(
-    [1, 0, 0.2609, 0.3078, 0.3259, 0.3353, 0.3410, 0.3448, 0.3476, 0.3496, 0.3512]
-    + [0.3524, 0.3535, 0.3543, 0.3550, 0.3556, 0.3561, 0.3565, 0.3569, 0.3572, 0.3575]
+RECYCLED = np.concatenate(
+    [
+        [1, 0, 0.2609, 0.3078, 0.3259, 0.3353, 0.3410, 0.3448, 0.3476, 0.3496, 0.3512],
+        [0.3524, 0.3535, 0.3543, 0.3550, 0.3556, 0.3561, 0.3565, 0.3569, 0.3572, 0.3575],
+    ]
 )
 
 

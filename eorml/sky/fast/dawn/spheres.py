@@ -1,8 +1,8 @@
 """The sources in each shell, as 21cmFAST 4.1 finds them.
 
 A shell forms stars as the whole sphere inside it does: the node's density is smoothed over that
-sphere and scaled back to the shell's redshift. Neighbouring shells are then so alike that only
-some are worked out, and the rest interpolated.
+sphere and scaled back to the shell's redshift. Neighbouring shells are then so alike that all but
+the first two are worked out in pairs, each with the mean of its two filters.
 """
 
 from dataclasses import dataclass
@@ -16,11 +16,12 @@ from torch.nn.functional import embedding_bag
 from eorml import fourier
 from eorml.sky.fast import collapse, fused
 from eorml.sky.fast.dawn.background import Background
-from eorml.sky.fast.dawn.cellwise import at_least, clip, formula
+from eorml.sky.fast.dawn.cellwise import cell_formula, clip
 from eorml.sky.fast.dawn.matter import CACHED_NODES, Box, Moment
 from eorml.sky.fast.dawn.radiation import Blend, Surroundings
 from eorml.sky.fast.dawn.shells import Shells, radii_mpc, shells_at, top_hats
 from eorml.sky.fast.dawn.sources import Yields
+from eorml.sky.fast.fused import at_least
 from eorml.sky.ranges import CELL_RADIUS
 
 LEVELS = 256
@@ -103,7 +104,9 @@ def _groups(box: Box) -> _Groups:
 def _tables(box: Box, redshift: float) -> tuple[collapse.Haloes, Tensor, np.ndarray]:
     """Each shell's haloes, the 1 + δ of each level, and its growth factor over the node's."""
     tables, groups = box.settings.tables, _groups(box)
-    growth = np.array([tables.growth(z) for z in groups.averaging @ shells_at(box, redshift).centres])
+    growth = np.array(
+        [tables.growth(z) for z in groups.averaging @ shells_at(box, redshift).centres]
+    )
     haloes = collapse.haloes_in(tables, groups.grid, growth, box.device, LEVELS - 1)
     masses = 1 + haloes.lowest[:, None] + haloes.span[:, None] * np.linspace(0, 1, LEVELS)
     return haloes, box.tensor(masses[:, None]).float(), growth / tables.growth(redshift)
@@ -144,14 +147,19 @@ def _smooth(node: Moment) -> _Smoothed:
     return _Smoothed(levels, counts / box.cells**3)
 
 
-@formula
+@cell_formula
 def _level(density: Tensor, slope: float, offset: float) -> Tensor:
     return clip(at_least(density, -1.0) * slope + offset, 0.0, 255.0)
 
 
 @fused.loop
 def _count_loop(
-    field: np.ndarray, levels: np.ndarray, group: int, counts: np.ndarray, slope: float, offset: float
+    field: np.ndarray,
+    levels: np.ndarray,
+    group: int,
+    counts: np.ndarray,
+    slope: float,
+    offset: float,
 ) -> None:
     seeds, planes, cells = field.shape
     plane = np.empty(cells, np.uint8)
@@ -165,14 +173,16 @@ def _count_loop(
                 levels[seed, np.uint64(x * cells + i), group] = plane[i]
                 tallies[i & 3, plane[i]] += 1
         for level in range(LEVELS):
-            counts[seed, level] = tallies[0, level] + tallies[1, level] + tallies[2, level] + tallies[3, level]
+            counts[seed, level] = (
+                tallies[0, level] + tallies[1, level] + tallies[2, level] + tallies[3, level]
+            )
 
 
 @fused.on_cpu(_count_loop)
 def _count(
     field: Tensor, levels: Tensor, group: int, counts: Tensor, slope: float, offset: float
 ) -> None:
-    """Fill in one group's levels, and how many cells have each, from (seeds, x, y × z) densities."""
+    """From (seeds, x, y × z) densities, fill in a group's levels and how many cells have each."""
     level = _level(field, float(slope), float(offset)).long()
     levels[..., group] = level.flatten(1)
     # A histogram for each plane keeps a GPU's threads from queueing at the same bins.

@@ -64,7 +64,7 @@ def _opacity(shells: Shells) -> Tensor:
 
 @lru_cache(maxsize=4)
 def _absorbed(settings: Settings, device: torch.device) -> Tensor:
-    """(energies, 3, fractions): the kelvin, ionisations and Lyman-α photons from a photon per cm²."""
+    """(energies, 3, fractions): the kelvin, ionisations and Lyman-α from a photon per cm²."""
     ev = np.exp(_log_energies(settings, SPECTRUM_ENERGIES))
     x, hydrogen = ELECTRON_FRACTIONS[:, None], Background.of(settings).hydrogen_share
     abundances = (hydrogen * (1 - x), (1 - hydrogen) * (1 - x), (1 - hydrogen) * x)
