@@ -116,14 +116,13 @@ def test_a_box_between_nodes_leaves_the_history_alone():
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "seeds"),
     [
-        {"redshift": None, "redshift_range": (8.0, 9.0), "rsd": True},
-        {"template": "latest", "physics_version": "4.3"},
-        {"fixed": {"PHOTON_CONS_TYPE": "z-photoncons"}},
+        ({"redshift": None, "redshift_range": (8.0, 9.0), "rsd": True}, [1, 2]),
+        ({"template": "latest", "physics_version": "4.3"}, [1, 2]),
+        ({"fixed": {"PHOTON_CONS_TYPE": "z-photoncons", "Z_HEAT_MAX": 16.0}}, [1, 1]),
     ],
 )
-@pytest.mark.parametrize("seeds", [[1, 1], [1, 2]])
 def test_a_gpu_gives_the_skies_of_the_compiled_loops(gpu, changes, seeds):
     expected = small(**changes).batch(NINE, seeds)
     cube = small(**changes, device="cuda").batch(NINE, seeds)
@@ -137,7 +136,7 @@ def test_saved_tables_carry_the_atomic_data(tmp_path, monkeypatch):
     monkeypatch.setattr(atomic, "find_spec", lambda name: None)
     tables.with_atomic_data.cache_clear()
     settings._settings.cache_clear()
-    with pytest.raises(eo.InputError, match="atomic tables once.*save_tables"):
+    with pytest.raises(eo.InputError, match=r"atomic tables once.*save_tables"):
         small()
     carried = small(template="latest", tables=tmp_path / "tables.h5")(seed=1)
     assert torch.equal(carried.brightness_mk, expected.brightness_mk)

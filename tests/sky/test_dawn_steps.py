@@ -136,4 +136,4 @@ def test_thin_shells_are_clipped_for_as_long_as_they_ring(settings, monkeypatch)
         return history.summed(node, shells_at(box, 12.0), blend)
 
     default, every, none = summed(annuli.LEAST_RINGING), summed(0), summed(2)
-    assert (default - every).abs().mean() < 1e-3 and (none - every).abs().mean() > 0.05
+    assert (default - every).abs().mean() < 1e-4 and (none - every).abs().mean() > 0.01

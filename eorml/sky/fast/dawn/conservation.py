@@ -19,6 +19,8 @@ from eorml.sky.request import stepped
 
 LOWEST_REDSHIFT = 3.5
 LARGEST_RADIUS_MPC = 15.0
+LONGEST_STEP = 1.02
+"""In 1 + z, between the boxes of the calibration. Its history is interpolated between them."""
 START, END, ASYMPTOTE = 0.995, 0.3, 0.01
 """The lag is measured between the first two neutral fractions, and extrapolated to the third."""
 SAMPLES, SMOOTHING = 100, 17
@@ -51,10 +53,12 @@ class Lag:
 
 
 def calibrate(matter: Matter, photons: Yields, nodes: tuple[float, ...]) -> list[Lag]:
-    """The lag of each row of `photons`. The calibration is run at `nodes`, and on below them."""
-    step, redshifts = matter.box.settings.node_step, list(nodes)
+    """The lag of each row of `photons`. Unless they are too far apart, `nodes` are used again."""
+    step = matter.box.settings.node_step
+    fine = min(step, LONGEST_STEP)
+    redshifts = list(nodes if fine == step else nodes[:1])
     while redshifts[-1] > LOWEST_REDSHIFT:
-        redshifts.append(stepped(redshifts[-1], 1 / step))
+        redshifts.append(stepped(redshifts[-1], 1 / fine))
     history = _calibration(matter, photons, redshifts)
     log_means = photons.log_means_without_floor.cpu().numpy()
     return [

@@ -129,7 +129,7 @@ class _Band:
 def _band(cells: int, most_squared: int) -> _Band:
     highest = min(math.isqrt(most_squared), cells // 2)
     periods = torch.arange(highest // 2 * 2 + 2)
-    phase = 2 * math.pi / cells * periods[:, None] * torch.arange(cells).double()
+    phase = periods[:, None] * torch.arange(cells).double() * (2 * math.pi / cells)
     waves = torch.stack([phase.cos(), phase.sin()], 1)
     norm = waves.norm(dim=2, keepdim=True)
     waves = (waves / norm).where((norm > 1e-6) & (periods <= highest)[:, None, None], 0).float()

@@ -29,7 +29,7 @@ class Yields:
         log_mass = torch.from_numpy(collapse.UNIVERSAL_LOG_MASS).to(parameters.device)
         means = collapse.yields(parameters, log_mass) @ fractions.T
         self.log_means_without_floor = means.clamp(min=1e-100).log_()
-        """(rows, redshifts): ln of the Universe's mean at `LOG_EXPANSIONS`, with M_turn as given."""
+        """(rows, redshifts): ln of the mean at `LOG_EXPANSIONS`, with M_turn as given."""
         for index in np.flatnonzero(floors > self._lightest_turnover):
             means[:, index] = (
                 collapse.yields(parameters, log_mass, floors[index]) @ fractions[index]
