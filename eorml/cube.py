@@ -15,6 +15,7 @@ from eorml.geometry import Filter, Geometry
 from eorml.observables import Observable
 from eorml.plumbing import native
 from eorml.plumbing.arrays import as_tensor
+from eorml.plumbing.dependencies import is_quantity
 from eorml.plumbing.errors import InputError
 
 if TYPE_CHECKING:
@@ -263,7 +264,7 @@ def _observable(given: Any, name: str, brightness: Tensor) -> Observable:
 
 
 def _in_unit(value: Any, unit: str) -> Any:
-    return value.to_value(unit) if hasattr(value, "to_value") else value
+    return value.to_value(unit) if is_quantity(value) else value
 
 
 def _checked_redshifts(

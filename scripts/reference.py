@@ -22,7 +22,7 @@ from eorml.inference.settings import Training
 from eorml.io.cubes import Metadata
 from eorml.io.spectra import Units
 from eorml.io.tabulated import Spectrum
-from eorml.pipeline import recipe
+from eorml.pipeline import parts as recipe
 from eorml.pipeline import sections as tables
 from eorml.plumbing.record import Record
 from eorml.summaries.base import Statistic
@@ -58,7 +58,10 @@ IN_RECIPES = (*recipe.SKIES.values(), *recipe.STEPS.values(), *recipe.SUMMARIES.
 # Whatever the reference lists must go on working, so it leaves out what only our own layers call.
 INTERNAL = re.compile(
     r"_(?!_call__).*|describe|check|require.*|peak_bytes|mismatch|on|edge|varied|with_prior|networks"
+    r"|can_crash|runs_on|distinct_seed|for_one_visit|apply|warn|gaussians|quoted|joined|at_least"
+    r"|hidden_nats|least_precisions|sample_with_density|(Information\.at|ForwardModel\.of|Sky\.size)"
     r"|(Workers\.(?!is_root|count).*|(Library|Recipe)\.(?!load|model|summary$).*|Simulator\.batches)"
+    r"|(Telescope|Foregrounds|Reconstructor)\.batch"
 )
 
 
@@ -108,7 +111,7 @@ def prose(docstring: str | None) -> str:
     """As Markdown: arguments become a list, and examples a block."""
     text, _, arguments = inspect.cleandoc(docstring or "").partition("\n\nArgs:\n")
     text = re.sub(r"(?ms)^(>>>.*?)(?=\n\n|\Z)", r"```text\n\1\n```", text)
-    items = re.findall(r"(?ms)^    (\w[\w, ]*): (.*?)(?=^    \w|\Z)", arguments)
+    items = re.findall(r"(?ms)^    (\w[\w, ]*): (.*?)(?=^    \w|^>>>|\Z)", arguments)
     listed = "\n".join(f"- `{name}`: {' '.join(meaning.split())}" for name, meaning in items)
     return f"{text}\n\n{listed}".strip()
 
@@ -118,7 +121,7 @@ def call(function: Any) -> str:
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    return "(" + re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args)) + ")"
+    return "(" + re.sub(r"^(self|cls)(, /)?(, |$)", "", ast.unparse(node.args)) + ")"
 
 
 def members(kind: type) -> Iterable[str]:

@@ -4,6 +4,8 @@ import runpy
 import pytest
 from support import ROOT
 
+import eorml as eo
+
 PAGES = [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*.md")),
@@ -32,3 +34,9 @@ def test_links_lead_somewhere():
 def test_the_references_match_the_code():
     for page, content in runpy.run_path(str(ROOT / "scripts/reference.py"))["pages"]().items():
         assert page.read_text() == content, "run scripts/reference.py"
+
+
+def test_the_stub_that_editors_read_names_real_things():
+    assert (ROOT / "eorml/py.typed").exists() and len(eo.__all__) > 60
+    for name in eo.__all__:
+        assert getattr(eo, name).__name__ == name

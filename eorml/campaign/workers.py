@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -10,8 +11,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, Self, cast
-
-import psutil
 
 from eorml.campaign.process import Child, Order, Seat, run_here
 from eorml.plumbing.errors import InputError
@@ -41,8 +40,7 @@ def _on_this_rank(order: Order) -> Any:
 
 
 def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _world() -> Any:

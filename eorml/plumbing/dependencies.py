@@ -145,7 +145,8 @@ class _Walk:
 
     def _read_code(self, code: CodeType, folder: Path) -> list[dis.Instruction]:
         """Note the files that some code names, and follow its imports."""
-        instructions, imported = [], ""
+        instructions: list[dis.Instruction] = []
+        imported = ""
         for part in _nested(code):
             self.named.add_code(part, folder)
             instructions += dis.get_instructions(part)
@@ -249,3 +250,9 @@ def as_array(thing: Any) -> np.ndarray | None:
     if torch and isinstance(thing, torch.Tensor):
         return np.asarray(thing.detach().cpu())
     return np.asarray(thing) if callable(getattr(type(thing), "__array__", None)) else None
+
+
+def is_quantity(thing: Any) -> bool:
+    """Whether it is an astropy quantity, without the cost of importing astropy."""
+    units = sys.modules.get("astropy.units")
+    return units is not None and isinstance(thing, units.Quantity)

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
 )
 
+from eorml.plumbing.dependencies import as_array, is_quantity
 from eorml.plumbing.errors import InputError, unknown
 
 
@@ -78,9 +79,10 @@ class Record(BaseModel):
 
 
 def _plain(values: Any) -> Any:
-    if hasattr(values, "unit"):
+    if is_quantity(values):
         raise ValueError("give plain numbers, in the unit that the name states")
-    values = values.tolist() if hasattr(values, "tolist") else values
+    if (array := as_array(values)) is not None:
+        values = array.tolist()
     return [values] if isinstance(values, int | float) else values
 
 
@@ -100,9 +102,15 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 Count = Annotated[int, Field(ge=1)]
-Numbers = Annotated[tuple[float, ...], BeforeValidator(_plain), Field(min_length=1)]
-Counts = Annotated[tuple[Count, ...], BeforeValidator(_plain), Field(min_length=1)]
-Sizes = Annotated[tuple[NonNegative, ...], BeforeValidator(_plain), Field(min_length=1)]
-Edges = Annotated[tuple[NonNegative, ...], BeforeValidator(_plain), AfterValidator(_rising)]
+if TYPE_CHECKING:  # A record holds tuples, but an editor must let lists and arrays be passed too.
+    Numbers: TypeAlias = tuple[float, ...] | Any
+    Counts: TypeAlias = tuple[int, ...] | Any
+    Sizes: TypeAlias = Numbers
+    Edges: TypeAlias = Numbers
+else:
+    Numbers = Annotated[tuple[float, ...], BeforeValidator(_plain), Field(min_length=1)]
+    Counts = Annotated[tuple[Count, ...], BeforeValidator(_plain), Field(min_length=1)]
+    Sizes = Annotated[tuple[NonNegative, ...], BeforeValidator(_plain), Field(min_length=1)]
+    Edges = Annotated[tuple[NonNegative, ...], BeforeValidator(_plain), AfterValidator(_rising)]
 Range = Annotated[tuple[float, float], BeforeValidator(_plain), AfterValidator(_ordered)]
 Interval = Annotated[tuple[float, float], BeforeValidator(_plain), AfterValidator(_rising)]

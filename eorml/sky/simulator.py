@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from eorml.cube import Cube
 from eorml.geometry import Geometry
@@ -78,7 +78,7 @@ class Simulator(Record, Sky):
     """Moves each cell along the line of sight into redshift space, as 21cmFAST's `apply_rsds`."""
     fixed: dict[str, bool | int | float | str] = Field(default_factory=dict)
     """Parameters and other 21cmFAST inputs that replace the template's values."""
-    observables: tuple[ObservableName, ...] = ()
+    observables: Annotated[Sequence[ObservableName], AfterValidator(tuple)] = ()
     """Histories, the optical depth or the UV luminosity function, to come with each sky."""
     initial_conditions: Literal["own", "21cmfast"] = "own"
     """With "21cmfast", the torch engine starts from 21cmFAST's realisation of the seed."""
