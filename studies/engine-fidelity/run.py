@@ -1,7 +1,7 @@
 """Does the torch engine give 21cmFAST's skies?
 
 python studies/engine-fidelity/run.py         both parts, in about half an hour on one core
-python studies/engine-fidelity/run.py same    only on the same initial conditions, in five minutes
+python studies/engine-fidelity/run.py same    only on the same initial conditions, in eight minutes
 python studies/engine-fidelity/run.py low     only low turnover masses, for each 21cmFAST version
 """
 
