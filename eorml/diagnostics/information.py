@@ -9,6 +9,7 @@ from scipy import special
 from torch import Tensor
 
 from eorml.diagnostics.sbc import FEWEST_SAMPLES
+from eorml.inference.proposal import cholesky, covariance
 from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
 from eorml.prior import Prior
@@ -109,7 +110,4 @@ def _by_neighbours(
 
 
 def _whitener(points: Tensor) -> Tensor:
-    offsets = points - points.mean(1, keepdim=True)
-    # The floor keeps the result finite for samples that rounding has made equal.
-    covariance = offsets.mT @ offsets / points.shape[1] + 1e-14 * torch.eye(points.shape[-1])
-    return torch.linalg.cholesky(covariance).inverse().mT
+    return cholesky(covariance(points)).inverse().mT

@@ -69,9 +69,11 @@ class Derived(nn.Module):
     def targets(self, values: Tensor) -> Tensor:
         """Keep the distribution of these values, and return their ranks as normal scores."""
         # With a knot for every few simulations, their noise would show as spikes in posteriors.
+        # They are denser in the tails, so that a wild value stretches little but its own rank.
+        knots = torch.linspace(0, torch.pi, min(QUANTILES, 8 + len(values) // 30)).double()
+        places = torch.linspace(1, -1, QUANTILES, dtype=torch.float64).acos() / torch.pi
         table = values.double().sort(0).values
-        for knots in (min(QUANTILES, 8 + len(values) // 40), QUANTILES):
-            levels = torch.linspace(0, 1, knots, dtype=torch.float64)
+        for levels in ((1 - knots.cos()) / 2, places):
             table = _interpolated(table, levels[:, None].expand(-1, values.shape[1]))
         self.quantiles.copy_(table)
         table, values = table.T.contiguous(), values.double().T.contiguous()

@@ -1,6 +1,7 @@
 """The untrained networks for each method."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from eorml.training.encoder import embedding, perceptron
 from eorml.training.scaling import Scaling
 
 SPLINE_ENTRIES = 6  # Longer summaries get affine flows, which cost a tenth as much.
+# sbi's defaults change between versions, and stored weights must still fit.
+SPLINES: dict[str, Any] = {"num_transforms": 3, "num_bins": 10, "randperm": False}
+AFFINE: dict[str, Any] = {"num_transforms": 5, "randperm": False}
 
 
 def untrained(
@@ -45,13 +49,15 @@ def _from_sbi(settings: Training, theta: Tensor, x: Tensor) -> nn.Module:
     from sbi.neural_nets import MDNConfig, ZukoMAFConfig, ZukoNSFConfig
 
     width, parameters, entries = settings.hidden_features, theta.shape[1], x.shape[1]
-    shared: dict = {"hidden_features": width, "z_score_condition": "none"}
+    shared: dict[str, Any] = {"hidden_features": width, "z_score_condition": "none"}
     if settings.method == "flow-likelihood":
         encoder = perceptron(parameters, width, max(width // 2, parameters))
-        kind = ZukoNSFConfig if entries <= SPLINE_ENTRIES else ZukoMAFConfig
-        flow = kind(z_score_input="none", embedding_net=encoder, **shared)
+        kind, shape = (
+            (ZukoNSFConfig, SPLINES) if entries <= SPLINE_ENTRIES else (ZukoMAFConfig, AFFINE)
+        )
+        flow = kind(z_score_input="none", embedding_net=encoder, **shape, **shared)
         return FlowLikelihood(flow.build(x, theta))
     shared["embedding_net"] = embedding(entries, width, settings.map_shape)
     if settings.estimator == "flow":
-        return ZukoNSFConfig(**shared).build(theta, x)
+        return ZukoNSFConfig(**SPLINES, **shared).build(theta, x)
     return MDNConfig(num_components=settings.components or 8, **shared).build(theta, x)

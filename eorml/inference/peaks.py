@@ -11,7 +11,7 @@ from torch import Tensor
 from eorml.inference.coordinates import Target
 from eorml.inference.proposal import Mixture, cholesky
 
-CLIMBERS, STEPS, COMPONENTS = 24, 20, 16
+CLIMBERS, STEPS, COMPONENTS = 24, 30, 16
 
 
 def find_peaks(target: Target, bank: Tensor, log_likelihood: Tensor) -> Mixture | None:
@@ -35,8 +35,9 @@ def find_peaks(target: Target, bank: Tensor, log_likelihood: Tensor) -> Mixture 
         centres, steps = points[climbers[:, 0], best[:, 0]], steps[climbers, best]
         # Keeping the best steps shrinks them. They grow again while they are within the peak.
         growth = torch.where(heights[:, 0] - heights[:, -1] < size / 3, 4.0, 1.0)
-        scales = 0.3 * scales + 0.7 * growth[:, None, None] * steps.mT @ steps / steps.shape[1]
-    origin, factors = torch.zeros(1, 1, size), cholesky(scales)
+        scales = 0.5 * scales + 0.5 * growth[:, None, None] * steps.mT @ steps / steps.shape[1]
+    # A component that is too wide wastes a few draws, but one too narrow loses probability.
+    origin, factors = torch.zeros(1, 1, size), cholesky(2 * scales)
     # Each climber's share of the probability, which those on the same peak divide among them.
     shares = heights[:, 0] - Mixture(origin, centres[None], factors[None]).log_prob(centres[None])
     cumulative = (shares[0] / 2).softmax(0).cumsum(0)

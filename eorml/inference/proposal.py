@@ -28,7 +28,7 @@ class Proposal:
 
     @classmethod
     def fit(cls, points: Tensor, components: int, low: Tensor, high: Tensor) -> Proposal:
-        precision = torch.cholesky_inverse(cholesky(_covariance(points)))
+        precision = torch.cholesky_inverse(cholesky(covariance(points)))
         sliver = precision.diagonal(0, -2, -1).rsqrt()[:, None]
         return cls(
             Mixture.fit(_stretched(points, low, high, sliver)[0], components), low, high, sliver
@@ -68,7 +68,7 @@ class Mixture:
         """A few steps of expectation-maximisation on (observations, points, parameters)."""
         origin, size = points.mean(1, keepdim=True), points.shape[-1]
         points = points - origin
-        monomials, overall = _monomials(points), _covariance(points)
+        monomials, overall = _monomials(points), covariance(points)
         means = points[:, torch.randperm(points.shape[1])[:components]]
         fitted = cls(origin, means, cholesky(overall[:, None] / 8).expand(-1, components, -1, -1))
         for _ in range(ITERATIONS):
@@ -111,7 +111,7 @@ class Mixture:
         return torch.cat([precision.flatten(-2), -2 * pulled, constant], -1) @ monomials.mT
 
 
-def _covariance(points: Tensor) -> Tensor:
+def covariance(points: Tensor) -> Tensor:
     offsets = points - points.mean(1, keepdim=True)
     return offsets.mT @ offsets / points.shape[1] + 1e-26 * torch.eye(points.shape[-1])
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from eorml.campaign.campaign import Campaign
 from eorml.inference.derived import Quantities, columns_of
+from eorml.observables import Observable
 from eorml.plumbing.arrays import as_tensor
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.identity import differences
@@ -38,12 +39,13 @@ class Simulations:
         sky_seeds: ArrayLike | None,
         derived: Quantities | None,
     ) -> Simulations:
-        observables = {}
+        observables: Mapping[str, Observable] = {}
         if isinstance(theta, Campaign):
             if x is not None or sky_seeds is not None:
                 raise InputError("a campaign holds its own x and sky_seeds; leave them out")
-            observables = theta.observables if derived else {}
-            theta, x, sky_seeds = theta.parameters, theta.summaries, theta.seeds
+            campaign = theta
+            observables = campaign.observables if derived else {}
+            theta, x, sky_seeds = campaign.parameters, campaign.summaries, campaign.seeds
         elif x is None:
             raise InputError("give a Campaign, or the arrays theta and x")
         theta, x = as_tensor(theta, "theta").detach().cpu(), as_tensor(x, "x").detach().cpu()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from eorml.inference.coordinates import Coordinates
-from eorml.inference.settings import Training
+from eorml.inference.settings import FEWEST_SIMULATIONS, Training
 from eorml.inference.training import train
 from eorml.plumbing.errors import InputError
 from eorml.training.encoder import perceptron
@@ -64,6 +64,8 @@ def fit_success(coordinates: Coordinates, theta: Tensor, failed: Tensor) -> Succ
     Failures that are not given show as a shortage of successes, beside draws from the prior.
     """
     good, bad = (_ungridded(coordinates, coordinates.of(rows)) for rows in (theta, failed))
+    if len(good) < FEWEST_SIMULATIONS:
+        return None
     draws = coordinates.draw(min(8 * len(good), 2 * MOST_ROWS))
     against_prior = _differ(_some(torch.cat([good, bad])), draws)
     others = draws[: 4 * len(good)] if against_prior else bad
@@ -100,7 +102,7 @@ def _require_explained(log_excess: Tensor, coordinates: Coordinates, theta: Tens
     warnings.warn(
         f"{mismatch}. Simulations are taken to have failed where it is scarce, so the posterior's "
         "prior is that of the rows given",
-        stacklevel=4,
+        stacklevel=5,
     )
 
 

@@ -69,7 +69,7 @@ def to_arviz(
         raise InputError("ArviZ is not installed; run: pip install 'eorml[arviz]'") from None
     values, log_density = _table(samples, source, log_posterior)
     names = _distinct(source.names, "/", taken=("chain", "draw"))
-    groups = {"posterior": dict(zip(names, values.T[:, None], strict=True))}
+    groups: dict[str, Any] = {"posterior": dict(zip(names, values.T[:, None], strict=True))}
     if log_density is not None:
         groups["sample_stats"] = {"lp": log_density[None]}
     return arviz.from_dict(**groups)

@@ -86,5 +86,7 @@ def _squeezed(x: Tensor, softness: Tensor) -> Tensor:
 
 def _ordinary(values: Tensor) -> Tensor:
     """Whether each value is near the central 90% of its column: within 5σ, if that is Gaussian."""
-    low, high = torch.as_tensor(np.quantile(values.numpy(), [0.05, 0.95], axis=0))
-    return ((values - (low + high) / 2).abs() <= 1.5 * (high - low)) | (low == high)
+    levels = np.quantile(values.numpy(), [0.05, 0.25, 0.75, 0.95], axis=0)
+    low, first, third, high = torch.as_tensor(levels)
+    # A column that mostly has one value has no spread by which to judge the rest.
+    return ((values - (low + high) / 2).abs() <= 1.5 * (high - low)) | (first == third)

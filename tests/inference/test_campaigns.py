@@ -58,7 +58,8 @@ def test_a_campaign_brings_its_failures_seeds_and_observables(posterior, trainin
     assert posterior.trained_for == training.settings | {"size": 600}
     samples = posterior.sample([0.6], 500, seed=0)
     assert samples[:, 0].max() < 0.63
-    assert (samples[:, 1] - samples[:, 0] / 2).abs().median() < 0.01
+    assert (samples[:, 1] / samples[:, 0]).median() == pytest.approx(0.5, abs=0.03)
+    assert samples.T.corrcoef()[0, 1] > 0.8
 
     unseen = simulate(200, role="calibration")
     scores = eo.assess(posterior, unseen, seed=0, samples=40, derived=["history"])

@@ -9,6 +9,8 @@ from scipy import stats
 
 import eorml as eo
 from eorml.inference.coordinates import Coordinates
+from eorml.inference.derived import Derived
+from eorml.inference.settings import Training
 from eorml.inference.success import fit_success
 from eorml.plumbing import seeds
 from eorml.training.scaling import Scaling
@@ -130,6 +132,14 @@ def test_wild_simulations_do_not_move_the_scaling(map_shape):
     x = spectra(1500, 0)[1]
     clean, wild = (Scaling.fit(one, map_shape)(x) for one in (x, spoilt(x, -1e12)))
     torch.testing.assert_close(wild, clean, atol=0.03, rtol=0.03)
+
+
+def test_a_wild_derived_value_stretches_only_its_own_rank():
+    values = PRIOR.sample(1500, seed=0)[:, :1]
+    values[:3] = 1e10
+    network = Derived(1, 1, 1, Training())
+    network.targets(values)
+    assert (network.quantiles > 1).double().mean() < 0.006
 
 
 def test_heavy_tails_and_rare_regimes_are_not_taken_for_wild(rng):

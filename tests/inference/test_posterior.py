@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from scipy import stats
 
 import eorml as eo
 from eorml import fourier
+from eorml.training import loop
 from eorml.training.split import hold_out
 
 PRIOR = eo.Prior(a=(-2, 2), b={"normal": (0, 1)})
@@ -32,6 +35,7 @@ def posterior(request):
         estimator=request.param,
         seed=0,
         sky_seeds=range(6000),
+        patience=8,
     )
 
 
@@ -102,6 +106,61 @@ def test_validation_holds_out_whole_seeds():
     assert not torch.isin(groups[held], groups[~held]).any()
 
 
+def test_the_loop_keeps_the_average_of_jittering_weights_and_resumes_it(tmp_path):
+    class Level(loop.Network):
+        averaged, learning_rate = True, 0.5
+
+        def __init__(self):
+            super().__init__()
+            self.level = torch.nn.Parameter(torch.tensor(5.0))
+
+        def loss(self, batch):
+            return (self.level - batch - self.training * torch.randn(())).square() / 20
+
+        def optimizers(self, learning_rate):
+            return [torch.optim.Adam(self.parameters(), learning_rate)]
+
+        def rate(self, step, steps):
+            return 1.0
+
+    class Zeros:
+        training_seeds, validation_seeds, fails_at = [0], [1], None
+
+        def batch(self, step):
+            if step == self.fails_at:
+                raise KeyboardInterrupt
+            return torch.zeros(())
+
+        def validation(self):
+            return [torch.zeros(())]
+
+        def describe(self):
+            return "zeros"
+
+    whole, resumed, data = Level(), Level(), Zeros()
+    run = {"schedule": loop.Schedule(steps=600, validate_every=300), "seed": 0, "progress": False}
+    first = loop.train(whole, data, **run)
+    assert abs(whole.level) < 0.15  # The weight itself jitters by about 0.5.
+    data.fails_at = 400
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(Level(), data, checkpoint=tmp_path / "state.h5", **run)
+    data.fails_at = None
+    history = loop.train(resumed, data, checkpoint=tmp_path / "state.h5", **run)
+    assert history == replace(first, seconds=history.seconds)
+    assert resumed.level == whole.level
+
+
+def test_a_tiny_network_stays_on_the_cpu_unless_a_gpu_is_asked_for(gpu, monkeypatch):
+    cuda = loop.choose_device("cuda")
+    monkeypatch.setattr(
+        loop, "choose_device", lambda name: torch.device(name) if name == "cpu" else cuda
+    )
+    theta, x, _ = toy(100, 0)
+    for settings, device in (({}, "cpu"), ({"hidden_features": 1024}, "cuda")):
+        fitted = eo.fit_posterior(PRIOR, theta, x, seed=0, method="nre", max_epochs=1, **settings)
+        assert next(fitted.networks.parameters()).device.type == device
+
+
 def test_bad_training_data_are_refused():
     theta, x, _ = toy(100, 0)
     with pytest.raises(eo.InputError, match="outside the prior; its columns must be a, b"):
@@ -121,7 +180,7 @@ def test_the_gaussian_skys_exact_posterior_is_recovered(pool, tmp_path):
     training = eo.simulate(
         tmp_path, sky, prior, size=4000, seed=0, summary=power, workers=pool, progress=False
     )
-    posterior = eo.fit_posterior(prior, training.parameters, training.summaries, seed=0)
+    posterior = eo.fit_posterior(training, seed=0, patience=10)
 
     grid = torch.cartesian_prod(torch.linspace(0.5, 1.5, 150), torch.linspace(0, 2, 150)).double()
     offsets, widths = [], []
