@@ -53,7 +53,7 @@ from .protocols import Step as Step
 from .protocols import Summary as Summary
 from .reconstruction.domain import Domain as Domain
 from .reconstruction.reconstructor import Reconstructor as Reconstructor
-from .reconstruction.stream import Skies as Skies
+from .reconstruction.skies import Skies as Skies
 from .reconstruction.train import train_reconstructor as train_reconstructor
 from .report.export import to_arviz as to_arviz
 from .report.export import write_getdist as write_getdist

@@ -75,20 +75,6 @@ def test_the_u_net(gpu, name, where):
     assert (there.cpu() - cpu).abs().mean() < 0.02  # Either side may compute in bfloat16.
 
 
-@pytest.mark.parametrize("kind", ["banded", "paper"])
-def test_training_a_u_net_and_resuming_it(gpu, kind, tmp_path):
-    domain = eo.Domain(cell_mpc=(3, 3), redshift=(8, 8))
-    settings = {"skies": eo.Skies(cells=32, per_seed=1), "network": {"kind": kind, "width": 4}}
-    settings |= {"seed": 0, "steps": 2, "batch_size": 2, "progress": False}
-    cpu, there, again = (
-        eo.train_reconstructor(domain, device=name, checkpoint=tmp_path / name, **settings)
-        for name in ("cpu", "cuda", "cuda")
-    )
-    losses = [one.training[0]["validation"][-1][1] for one in (there, again)]
-    assert losses == pytest.approx([cpu.training[0]["validation"][-1][1]] * 2, rel=0.05)
-    there.save(tmp_path / "weights.h5")
-
-
 @pytest.mark.parametrize(
     "method", ["npe", "nre", "classical", "gaussian", "gaussian-mixture", "flow-likelihood"]
 )

@@ -64,9 +64,9 @@ def reliability(probability: Any, truth: Any, bins: int = 10) -> Reliability:
     group = _grouped(chance, bins)
     voxels = group.bincount()
     predicted, observed = (
-        (group.bincount(v.double()) / voxels)[voxels > 0].numpy() for v in (chance, actual)
+        (group.bincount(v.double()) / voxels)[voxels > 0].cpu().numpy() for v in (chance, actual)
     )
-    return Reliability(predicted, observed, voxels[voxels > 0].numpy())
+    return Reliability(predicted, observed, voxels[voxels > 0].cpu().numpy())
 
 
 def best_threshold(probability: Any) -> float:
@@ -89,9 +89,9 @@ def _grouped(chance: Tensor, bins: int) -> Tensor:
 
 
 def _pair(predicted: Any, truth: Any) -> tuple[Tensor, Tensor]:
-    first, second = as_tensor(predicted, "predicted").cpu(), as_tensor(truth, "truth").cpu()
+    first, second = as_tensor(predicted, "predicted"), as_tensor(truth, "truth")
     if first.shape != second.shape:
         raise InputError(f"the shapes {tuple(first.shape)} and {tuple(second.shape)} must be equal")
     if torch.any((second != 0) & (second != 1)):
-        raise InputError("truth must be boolean, such as cube.brightness_mk == 0")
-    return first.flatten(), second.flatten()
+        raise InputError("truth must be boolean, such as cube.neutral_fraction == 0")
+    return first.flatten(), second.flatten().to(first.device)

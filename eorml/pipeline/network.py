@@ -9,18 +9,18 @@ from eorml.plumbing.errors import unknown
 from eorml.plumbing.record import Count, Record
 from eorml.reconstruction.domain import Domain
 from eorml.reconstruction.reconstructor import Reconstructor
-from eorml.reconstruction.stream import Skies
+from eorml.reconstruction.skies import Skies
 from eorml.reconstruction.train import train_reconstructor
 from eorml.training.loop import Schedule
 
-KEYS = ("seed", "start", "domain", "skies", "network", "training")
+KEYS = ("seed", "start", "workers", "compiled", "domain", "skies", "network", "training")
 
 
 class Reconstruction(Record):
     weights: str
     """One of "noiseless", "ska-aa4" and "ska-aa4-coarse", or a file from `eorml train`."""
-    mirrors: Count = 4
-    """Predictions are averaged over this many mirror images of the data, up to 8."""
+    mirrors: Count | None = None
+    """Maps are averaged over this many mirror images of the data, up to 8."""
 
     def load(self) -> Reconstructor:
         load = Reconstructor.load if Path(self.weights).suffix else Reconstructor.pretrained
@@ -52,6 +52,8 @@ def train_from_recipe(recipe: Path, out: Path, overrides: Sequence[str] = ()) ->
         network=tables.get("network"),
         start=Reconstruction(weights=tables["start"]).load() if "start" in tables else None,
         checkpoint=checkpoint,
+        workers=tables.get("workers", 0),
+        compiled=tables.get("compiled", False),
         **schedule.model_dump(),
     )
     trained.save(out)

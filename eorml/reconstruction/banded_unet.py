@@ -1,4 +1,4 @@
-"""Our network: small U-Nets on the coarse grid that holds all of a wedge-filtered cube.
+"""The network of eorml 0.1, for one wedge and telescope. It is kept so that stored weights open.
 
 A 75° wedge leaves no k⊥ above 0.27 of Nyquist, so the sky axes shrink fourfold at almost no loss,
 and four slices of the line of sight fold into channels. Each stage estimates the brightness, and
@@ -11,25 +11,25 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim import Optimizer
 
 from eorml import fourier
-from eorml.reconstruction.examples import Examples, Observations, Prediction
+from eorml.geometry import Geometry
+from eorml.instrument.telescope import Telescope
+from eorml.instrument.wedge import Wedge
+from eorml.reconstruction.tiles import mirrored_mask
 from eorml.training.layers import Convolution, UNet
-from eorml.training.loop import Network, mixed_precision
 
 SHRINK = 4
 FINER = 2  # The output has this many points along each sky axis for each coarse cell.
 SCALE_MK, TYPICAL_MK = 20.0, 8.0
+TYPICAL_POWER_MK2 = 15.0  # Δ² in mid-reionisation, which varies little with k.
 VIEWS = 3
 CONDITIONS = 5
 
 
-class BandedUNet(Network):
+class BandedUNet(nn.Module):
     """Takes periodic cubes of any shape."""
 
-    batch_size = 4
-    learning_rate = 4e-3
     threshold = 0.5
     sides: Tensor
     """The fewest and most cells across a training box."""
@@ -47,19 +47,18 @@ class BandedUNet(Network):
         self.sized = nn.Parameter(torch.zeros(width * stages))
         self.register_buffer("sides", torch.ones(2))
 
-    def forward(self, observed: Observations) -> Prediction:
-        return self._predict(observed)[0]
-
-    def _predict(self, observed: Observations) -> tuple[Prediction, list[Tensor]]:
-        shape = observed.brightness_mk.shape[1:]
+    def fields(self, brightness_mk: Tensor, geometry: Geometry, flipped: tuple[int, ...]) -> Tensor:
+        """(logits and mK, batch, x, y, slices), for data that were flipped along these axes."""
+        shape = brightness_mk.shape[1:]
         grid = _coarse(shape)
-        trust = _cropped(observed.trust, shape, grid)
-        data = _low_modes(observed.brightness_mk / SCALE_MK, grid) * trust
+        trust = mirrored_mask(_trust(geometry), flipped)[None].to(brightness_mk)
+        trust = _cropped(trust, shape, grid)
+        spectrum = torch.fft.rfftn(brightness_mk / SCALE_MK, dim=fourier.SPACE, norm="forward")
+        data = _cropped(spectrum, shape, grid) * trust
         side = (self.sides.new_tensor(shape[0] * shape[1]).sqrt()).clamp(*self.sides)
         size = (side / self.sides.prod().sqrt()).log()
-        biases = (self.told(observed.conditions) + 2 * size * self.sized).chunk(
-            len(self.stages), -1
-        )
+        told = self.told(brightness_mk.new_tensor([_conditions(geometry)]))
+        biases = (told + 2 * size * self.sized).chunk(len(self.stages), -1)
         views = _views(grid[2], data.device)
         features, unexplained = data.real.new_zeros(()), data
         estimates: list[Tensor] = []
@@ -69,54 +68,41 @@ class BandedUNet(Network):
             fields = torch.fft.irfftn(unexplained[:, None] * views, grid, fourier.SPACE, "forward")
             fields = torch.cat([fields, *(estimate[:, None] for estimate in estimates[-1:])], 1)
             folded = fields.unflatten(-1, (-1, SHRINK)).movedim(1, -2).flatten(-2)
-            with mixed_precision(data.device):
-                update = read(folded)
-                features = unet(
-                    features.to(update.dtype) + update + bias[:, None, None, None].to(update.dtype)
-                )
+            features = unet(features + read(folded) + bias[:, None, None, None])
             if stage < len(self.estimates):
-                estimates.append(
-                    self.estimates[stage](features.float()).flatten(-2) + sum(estimates[-1:])
-                )
+                estimates.append(self.estimates[stage](features).flatten(-2) + sum(estimates[-1:]))
                 modes = torch.fft.rfftn(estimates[-1], dim=fourier.SPACE, norm="forward")
                 unexplained = data - modes * trust
-        fine = self.head(functional.hardswish(features.float())).unflatten(
-            -1, (2, FINER, FINER, SHRINK)
-        )
+        fine = self.head(functional.hardswish(features)).unflatten(-1, (2, FINER, FINER, SHRINK))
         fine = fine.permute(4, 0, 1, 5, 2, 6, 3, 7).reshape(
             2, len(data), FINER * grid[0], FINER * grid[1], -1
         )
         logits, brightness = _resampled(fine, shape)
-        return Prediction(logits, functional.softplus(brightness) * TYPICAL_MK), estimates
+        return torch.stack([logits, functional.softplus(brightness) * TYPICAL_MK])
 
-    def loss(self, batch: Examples) -> Tensor:
-        prediction, estimates = self._predict(batch.observed)
-        entropy = functional.binary_cross_entropy_with_logits(prediction.logits, batch.ionised)
-        if not self.training:
-            return entropy
-        assert prediction.brightness_mk is not None
-        grid = _coarse(batch.ionised.shape[1:])
-        clean = _low_modes((batch.brightness_mk - TYPICAL_MK) / SCALE_MK, grid)
-        smooth = torch.fft.irfftn(clean, grid, fourier.SPACE, "forward")
-        errors = [functional.mse_loss(estimate, smooth) for estimate in estimates]
-        errors.append(
-            functional.mse_loss(prediction.brightness_mk, batch.brightness_mk) / SCALE_MK**2
-        )
-        return entropy + 2 * sum(errors) / len(errors)
 
-    def optimizers(self, learning_rate: float) -> list[Optimizer]:
-        """Muon for the convolutions, and AdamW for the rest."""
-        matrices = [module.weight for module in self.modules() if isinstance(module, Convolution)]
-        others = [p for p in self.parameters() if all(p is not matrix for matrix in matrices)]
-        return [
-            torch.optim.Muon(
-                matrices, learning_rate, 0.02, momentum=0.9, adjust_lr_fn="match_rms_adamw"
-            ),
-            torch.optim.AdamW(others, learning_rate, (0.9, 0.98), weight_decay=0, foreach=True),
-        ]
+@lru_cache(maxsize=16)  # The tiles of a light cone each have their own.
+def _trust(geometry: Geometry) -> Tensor:
+    """A Wiener weight. Without it, noise at high k drowns the few modes that hold signal."""
+    trust = geometry.kept_modes().float()
+    power = 2 * math.pi**2 * TYPICAL_POWER_MK2 / fourier.magnitude(geometry).float() ** 3
+    for step in geometry.filters:
+        if isinstance(step, Telescope):
+            trust /= 1 + step.noise_power(geometry).mean(-1, keepdim=True) / power
+    return trust
 
-    def rate(self, step: int, steps: int) -> float:
-        return min((step + 1) / 60, 1, 1.25 * (1 - step / steps))
+
+def _conditions(geometry: Geometry) -> list[float]:
+    """What the network is told about its input, each scaled to about ±1."""
+    (wedge,) = (step for step in geometry.filters if isinstance(step, Wedge))
+    hours = [step.hours for step in geometry.filters if isinstance(step, Telescope)]
+    return [
+        (geometry.cell_mpc - 2) * 2,
+        (geometry.redshift - 8) / 2,
+        (math.degrees(math.atan(wedge.slope(geometry.redshift, geometry.cosmology))) - 73) / 3,
+        float(geometry.is_light_cone),
+        math.log(hours[0] / 1000) if hours else 0.0,
+    ]
 
 
 def _coarse(shape: torch.Size) -> tuple[int, int, int]:
@@ -132,12 +118,6 @@ def _cropped(modes: Tensor, shape: torch.Size, grid: tuple[int, int, int]) -> Te
     return functional.pad(modes, (0, grid[2] // 2 + 1 - modes.shape[-1]))
 
 
-def _low_modes(cubes: Tensor, grid: tuple[int, int, int]) -> Tensor:
-    modes = torch.fft.rfftn(cubes, dim=fourier.SPACE, norm="forward")
-    return _cropped(modes, cubes.shape[1:], grid)
-
-
-@lru_cache(maxsize=8)
 def _views(slices: int, device: torch.device) -> Tensor:
     """Filters for the data itself, its integral along the line of sight, and its sharp edges.
 

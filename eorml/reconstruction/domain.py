@@ -1,9 +1,9 @@
 """The data that a network was trained for."""
 
-import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from eorml.geometry import Geometry
 from eorml.instrument.telescope import Telescope
@@ -17,7 +17,7 @@ SLACK = 0.005  # A light cone that is asked to end at a redshift overshoots it b
 
 
 class Domain(Record):
-    """Each range is [low, high], and training draws from it evenly."""
+    """The data that a network is trained for. Each range is [low, high]."""
 
     cell_mpc: Range = (1.5, 2.5)
     redshift: Range = (6.0, 10.0)
@@ -28,9 +28,31 @@ class Domain(Record):
     telescope: dict[str, Any] | None = None
     """The settings of a `Telescope` other than `hours`; none for noiseless data."""
     hours: Range = (900.0, 1200.0)
+    any_instrument: bool = False
+    """True trains for every telescope, wedge and mask, in place of the one above."""
+    samples: bool = False
+    """True also trains it to draw samples of the sky."""
+
+    @model_validator(mode="after")
+    def _one_instrument(self) -> Self:
+        if self.any_instrument and self.telescope:
+            raise InputError("give telescope or any_instrument, not both")
+        return self
 
     def require(self, geometry: Geometry) -> None:
         """Refuse data outside the domain, naming what differs."""
+        if geometry.is_light_cone and not self.light_cones:
+            raise InputError(_refusal("coeval boxes", "a light cone"))
+        if min(geometry.shape) < FEWEST_CELLS:
+            raise InputError(
+                _refusal(f"{FEWEST_CELLS} or more cells on each axis", str(geometry.shape))
+            )
+        self._require_within("cell_mpc", geometry.cell_mpc)
+        self._require_within("redshift", geometry.redshifts[0], geometry.redshifts[-1])
+        if not self.any_instrument:
+            self._require_instrument(geometry)
+
+    def _require_instrument(self, geometry: Geometry) -> None:
         steps = geometry.filters
         wedges = [step for step in steps if isinstance(step, Wedge)]
         if len(wedges) != 1:
@@ -40,19 +62,11 @@ class Domain(Record):
             )
         if wedges[0].buffer_k or wedges[0].min_k_par:
             raise InputError(_refusal("a wedge without buffer_k or min_k_par", "one"))
-        if geometry.is_light_cone and not self.light_cones:
-            raise InputError(_refusal("coeval boxes", "a light cone"))
         if geometry.is_light_cone and wedges[0].window_mpc != Wedge().window_mpc:
             raise InputError(
                 _refusal(f"window_mpc = {Wedge().window_mpc:g}", f"{wedges[0].window_mpc:g}")
             )
-        if min(geometry.shape) < FEWEST_CELLS:
-            raise InputError(
-                _refusal(f"{FEWEST_CELLS} or more cells on each axis", str(geometry.shape))
-            )
         ends = np.array([geometry.redshifts[0], geometry.redshifts[-1]])
-        self._require_within("cell_mpc", geometry.cell_mpc)
-        self._require_within("redshift", *ends)
         self._require_within(
             "angle_deg", *np.degrees(np.arctan(wedges[0].slope(ends, geometry.cosmology)))
         )
@@ -83,18 +97,5 @@ class Domain(Record):
 def _refusal(trained: str, given: str) -> str:
     return (
         f"the network was trained for {trained}, and these data have {given}; change the data, "
-        "or train a network for them (docs/reconstruction.md)"
+        "or choose or train a network for them (docs/reconstruction.md)"
     )
-
-
-def conditions(geometry: Geometry) -> list[float]:
-    """What a network is told about its input, each scaled to about ±1."""
-    (wedge,) = (step for step in geometry.filters if isinstance(step, Wedge))
-    hours = [step.hours for step in geometry.filters if isinstance(step, Telescope)]
-    return [
-        (geometry.cell_mpc - 2) * 2,
-        (geometry.redshift - 8) / 2,
-        (math.degrees(math.atan(wedge.slope(geometry.redshift, geometry.cosmology))) - 73) / 3,
-        float(geometry.is_light_cone),
-        math.log(hours[0] / 1000) if hours else 0.0,
-    ]

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch.optim import Optimizer
 
-from eorml.reconstruction.examples import Examples, Observations, Prediction
+from eorml.geometry import Geometry
+from eorml.reconstruction.examples import Examples
+from eorml.reconstruction.modes import field_of
 from eorml.training.loop import Network, mixed_precision
 
 DROPOUT = 0.3
@@ -62,8 +64,12 @@ class PaperUNet(Network):
         self.segment = nn.ModuleList(nn.Conv3d(w, 1, 1) for w in rising[-SUPERVISED_LEVELS:])
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
-    def forward(self, observed: Observations) -> Prediction:
-        cube = observed.brightness_mk[:, None]
+    def fields(self, brightness_mk: Tensor, geometry: Geometry, flipped: tuple[int, ...]) -> Tensor:
+        """(1, batch, x, y, slices): the logits. It is told nothing of the instrument."""
+        return self(brightness_mk)[None]
+
+    def forward(self, observed: Tensor) -> Tensor:
+        cube = observed[:, None]
         low, high = cube.amin((2, 3, 4), keepdim=True), cube.amax((2, 3, 4), keepdim=True)
         features, skips = (cube - low) / (high - low).clamp(min=1e-12), []
         with mixed_precision(cube.device):
@@ -78,10 +84,11 @@ class PaperUNet(Network):
                     logits = interpolate(logits, skip.shape[2:]) + self.segment[-1 - len(skips)](
                         features
                     )
-        return Prediction(logits[:, 0].float(), None)
+        return logits[:, 0].float()
 
     def loss(self, batch: Examples) -> Tensor:
-        predicted, truth = self(batch.observed).logits.sigmoid(), batch.ionised
+        predicted = self(field_of(batch.modes, batch.data.shape)).sigmoid()
+        truth = batch.ionised.float()
         dice = (2 * (predicted * truth).sum() + 1) / (predicted.sum() + truth.sum() + 1)
         if not self.training:
             return 1 - dice

@@ -1,4 +1,4 @@
-"""Training steps as CUDA graphs, since launching a step's kernels takes longer than running them."""
+"""Training steps as CUDA graphs, since launching a step's kernels is slower than running them."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -20,7 +20,9 @@ class Replayed:
         self._step, self._device = step, device
         self._stream = torch.cuda.Stream(device)
         self._met: Counter[tuple[torch.Size, ...]] = Counter()
-        self._recordings: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, Any, Tensor]] = {}
+        self._recordings: dict[
+            tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, Any, Tensor]
+        ] = {}
 
     def __call__(self, batch: Any) -> Tensor:
         shapes = tuple(tensor.shape for tensor in batch)

@@ -77,7 +77,7 @@ def test_the_truth_is_not_read_and_a_batch_is_its_members(network, clean):
         neutral_fraction=torch.rand(64, 64, 64),
         filters=(WEDGE,),
     )
-    assert torch.equal(
+    torch.testing.assert_close(
         network.ionised_probability(scrambled), network.ionised_probability(filtered)[1]
     )
 

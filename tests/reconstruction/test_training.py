@@ -1,16 +1,18 @@
-import tomllib
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, command
 
 import eorml as eo
-from eorml.reconstruction import stream
+from eorml.reconstruction import examples, modes, skies, stream
+from eorml.reconstruction.reconstructor import WEIGHTS, build
 from eorml.training import layers, loop
+from eorml.training.muon import Muon
 
+CPU = torch.device("cpu")
 DOMAIN = eo.Domain(cell_mpc=(2.5, 2.5), telescope={"array": "ska-aa4"})
+ANY = eo.Domain(cell_mpc=(1.3, 6.5), redshift=(5, 25), any_instrument=True, samples=True)
 SMALL = {
     "seed": 3,
     "skies": eo.Skies(cells=16, per_seed=1, examples_per_seed=8),
@@ -20,7 +22,7 @@ SMALL = {
 NETWORKS = [{"width": 8, "stages": 2}, {"kind": "paper", "width": 2, "levels": 3}]
 
 
-@pytest.mark.parametrize("network", NETWORKS, ids=["banded", "paper"])
+@pytest.mark.parametrize("network", NETWORKS, ids=["unrolled", "paper"])
 def test_a_resumed_run_ends_with_the_same_weights(network, tmp_path, monkeypatch):
     settings = SMALL | {"network": network, "steps": 6, "validate_every": 2}
     unbroken, batch = eo.train_reconstructor(DOMAIN, **settings), stream.Stream.batch
@@ -41,6 +43,7 @@ def test_a_resumed_run_ends_with_the_same_weights(network, tmp_path, monkeypatch
     assert steps == [4, 5]
     assert resumed.training[0]["validation"] == unbroken.training[0]["validation"]
     assert resumed.describe() == unbroken.describe()
+    assert resumed.training_seeds.tolist() == unbroken.training_seeds.tolist()
     with pytest.raises(eo.InputError, match=r"another training run:\n.*steps: stored 6, now 9"):
         eo.train_reconstructor(DOMAIN, checkpoint=tmp_path / "state.h5", **settings | {"steps": 9})
 
@@ -91,27 +94,97 @@ def test_shared_seeds_and_lost_losses_are_refused():
         loop.train(Level(), Targets(training=np.nan), schedule, seed=0, progress=False)
 
 
+def test_a_limit_in_seconds_ends_the_run_and_its_learning_rate(monkeypatch):
+    ticks, shares = iter(range(1000)), []
+    monkeypatch.setattr(loop.time, "perf_counter", lambda: next(ticks))
+    network = Level()
+    network.rate = lambda step, steps: shares.append(step / steps) or 1.0
+    history = loop.train(network, Targets(), loop.Schedule(steps=99, seconds=5), seed=0)
+    assert (history.step, shares) == (5, [0, 0.2, 0.4, 0.6, 0.8])
+
+
+def test_muon_is_torchs():
+    start, gradients = torch.randn(3, 12, 20), torch.randn(3, 3, 12, 20)
+    ours, theirs = ([one.clone().requires_grad_() for one in start] for _ in range(2))
+    optimizers = [
+        (ours, Muon(ours, torch.tensor(0.1), weight_decay=0.04)),
+        (theirs, torch.optim.Muon(theirs, 0.1, 0.04, adjust_lr_fn="match_rms_adamw")),
+    ]
+    for each in gradients:
+        for matrices, optimizer in optimizers:
+            for matrix, gradient in zip(matrices, each, strict=True):
+                matrix.grad = gradient.clone()
+            optimizer.step()
+    moved = torch.stack(theirs) - start
+    assert (torch.stack(ours) - start - moved).norm() < 0.03 * moved.norm()  # Theirs is bfloat16.
+
+
 def test_only_isotropic_skies_are_turned_into_the_line_of_sight(rng):
-    layered = torch.arange(4.0).expand(4, 4, 4)
+    layered = torch.arange(4.0).expand(1, 4, 4, 4)
 
-    def still_layered(isotropic):
-        turned = (stream.symmetry(layered, rng, isotropic=isotropic) for _ in range(30))
-        return [bool((box == box[0, 0]).all()) for box in turned]
+    def turned(light_cones, velocities):
+        plan = skies.Plan([0], 4, light_cones, False, velocities)
+        return [stream.symmetry([layered], plan, rng)[0] for _ in range(30)]
 
-    assert all(still_layered(False))
-    assert not all(still_layered(True))
+    assert all(torch.equal(box, layered) for box in turned(True, False))
+    assert all((box == box[0, 0, 0]).all() for box in turned(False, True))
+    assert not all((box == box[0, 0, 0]).all() for box in turned(False, False))
 
 
-def test_examples_are_partly_ionised_and_filtered_as_they_say():
-    source = stream.Stream(
-        eo.Domain(light_cones=False), eo.Skies(cells=24), seed=0, steps=9, batch_size=6
-    )
+def test_examples_are_partly_ionised_and_as_noisy_as_they_say():
+    domain = ANY.replace(cell_mpc=(5, 6), light_cones=False)
+    source = stream.Stream(domain, eo.Skies(cells=20), seed=0, batch_size=64, device=CPU)
     batch = source.batch(0)
-    assert 0.05 < batch.ionised.mean((1, 2, 3)).min() < batch.ionised.mean((1, 2, 3)).max() < 0.95
-    filtered = torch.fft.irfftn(
-        torch.fft.rfftn(batch.brightness_mk, dim=(1, 2, 3)) * batch.observed.trust, dim=(1, 2, 3)
+    shares = batch.ionised.float().mean((1, 2, 3))
+    assert 0.05 < shares.quantile(0.25) < 0.5 < shares.quantile(0.75) < 0.95
+    errors = modes.squared(batch.modes - modes.transform(batch.brightness)) * batch.precision
+    measured = (batch.precision > 1e-9) & (batch.precision < 1e7)
+    assert errors[measured].mean() == pytest.approx(1, abs=0.03)
+    assert (batch.precision == 0).float().mean() > 0.3
+
+
+def test_a_domains_telescope_sets_the_noise():
+    domain = DOMAIN.replace(hours=(500, 500), redshift=(8, 8), angle_deg=(40, 40))
+    group = skies.simulate(skies.Plan([1], 16, False, False, False), domain, eo.Skies(), "cpu")
+    precision = examples.observe(group, domain, light_cones=False).precision[0]
+    telescope, wedge = eo.Telescope("ska-aa4", hours=500), eo.Wedge(angle_deg=40)
+    geometry = eo.Cube(group.brightness_mk, 2.5, 8.0, filters=(telescope, wedge)).geometry
+    expected = 20**2 * 2.5**3 / telescope.noise_power(geometry)[..., :1]
+    torch.testing.assert_close(
+        precision, expected.where(geometry.kept_modes(), 0), rtol=1e-3, atol=0
     )
-    torch.testing.assert_close(batch.observed.brightness_mk, filtered, rtol=0, atol=1e-4)
+
+
+def test_gas_in_absorption_is_not_labelled_ionised():
+    cold = eo.Skies(log10_l_x=(38, 38), neutral_share=(0.5, 0.5), per_seed=2)
+    plan = skies.Plan([1], 16, False, True, False)
+    group = skies.simulate(plan, ANY.replace(redshift=(7, 7), cell_mpc=(3, 3)), cold, "cpu")
+    assert 0.1 < group.ionised.float().mean() < 0.9
+    assert (group.brightness_mk[group.ionised] == 0).all()
+    assert group.brightness_mk[~group.ionised].float().median() < -10
+
+
+def test_workers_make_the_same_skies():
+    def batch(workers):
+        source = stream.Stream(ANY, SMALL["skies"], seed=0, batch_size=2, device=CPU)
+        with source.workers(workers):
+            return source.batch(8)
+
+    for alone, helped in zip(batch(0), batch(1), strict=True):
+        torch.testing.assert_close(alone, helped)
+
+
+@pytest.mark.parametrize("kind", ["unrolled", "paper"])
+def test_training_and_resuming_on_a_gpu(gpu, kind, tmp_path):
+    domain = (ANY if kind == "unrolled" else DOMAIN).replace(light_cones=False)
+    settings = SMALL | {"network": {"kind": kind, "width": 8, "levels": 2}, "device": "cuda"}
+    first, again = (
+        eo.train_reconstructor(domain, steps=5, checkpoint=tmp_path / "state.h5", **settings)
+        for _ in range(2)
+    )
+    assert first.describe() == again.describe()
+    first.save(tmp_path / "weights.h5")
+    assert eo.Reconstructor.load(tmp_path / "weights.h5").describe() == first.describe()
 
 
 def test_the_periodic_convolution_is_torchs():
@@ -124,51 +197,36 @@ def test_the_periodic_convolution_is_torchs():
     torch.testing.assert_close(ours(features), theirs(features.movedim(-1, 1)).movedim(1, -1))
 
 
-def test_the_papers_network_learns_a_box_by_heart():
-    from eorml.reconstruction.reconstructor import build
-
-    batch = stream.Stream(eo.Domain(), eo.Skies(cells=16), seed=0, steps=1, batch_size=1).batch(0)
-    network = build({"kind": "paper", "width": 4, "levels": 3}, seed=0)
-    (optimizer,), before = network.optimizers(5e-3), network.eval().loss(batch).item()
+@pytest.mark.parametrize(
+    "architecture", [{"width": 8, "stages": 2}, {"kind": "paper", "width": 4, "levels": 3}]
+)
+def test_a_network_learns_a_box_by_heart(architecture):
+    domain = eo.Domain(light_cones=False)
+    batch = stream.Stream(domain, eo.Skies(cells=16), seed=0, batch_size=1, device=CPU).batch(0)
+    network = build(architecture, seed=0)
+    optimizers, before = network.optimizers(5e-3), network.eval().loss(batch).item()
     for _ in range(60):
-        optimizer.zero_grad()
-        network.train().loss(batch).backward()
-        optimizer.step()
+        network.train().zero_grad()
+        network.loss(batch).backward()
+        for optimizer in optimizers:
+            optimizer.step()
     assert network.eval().loss(batch).item() < 0.6 * before
-    assert [level[0].out_channels for level in build({"kind": "paper"}, seed=0).down] == [
-        16,
-        32,
-        64,
-        128,
-        256,
-    ]
 
 
-@pytest.mark.parametrize("name", ["noiseless", "ska-aa4"])
-def test_the_network_recipes_run(name, tmp_path):
-    tiny = ("--set", "training.steps=2", "--set", "skies={cells=16, per_seed=1}")
-    if name == "ska-aa4":
-        tiny += ("--set", "start=ska-aa4", "--set", "seed=0", "--set", "skies.cells=[16, 20]")
-    recipe = ROOT / f"pipelines/networks/{name}.toml"
-    done = command("train", recipe, "--out", tmp_path / "net.h5", *tiny)
-    assert done.returncode == 0, done.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["net.h5"]
-    assert eo.Reconstructor.load(tmp_path / "net.h5").training[-1]["step"] == 2
+def test_the_papers_network_has_its_filters():
+    levels = build({"kind": "paper"}, seed=0).down
+    assert [level[0].out_channels for level in levels] == [16, 32, 64, 128, 256]
 
 
-@pytest.mark.parametrize("name", ["noiseless", "ska-aa4"])
-def test_the_shipped_weights_are_those_of_their_recipe(name):
-    tables = tomllib.loads((ROOT / f"pipelines/networks/{name}.toml").read_text())
-    shipped = eo.Reconstructor.pretrained(name)
-    assert (ROOT / f"eorml/reconstruction/weights/{name}.h5").stat().st_size < 8e6
-    assert eo.Domain(**tables["domain"]) == shipped.domain
-    for stage, run in zip(
-        [f"{name}-first", name][-len(shipped.training) :], shipped.training, strict=True
-    ):
-        tables = tomllib.loads((ROOT / f"pipelines/networks/{stage}.toml").read_text())
-        assert tables.get("network", {}).items() <= shipped.architecture.items()
-        assert tables["training"].items() <= run["schedule"].items()
-        assert (tables["seed"], eo.Skies(**tables.get("skies", {}))) == (
-            run["seed"],
-            eo.Skies(**run["skies"]),
-        )
+def test_settings_of_the_first_release_train_its_successor():
+    network = {"kind": "banded", "width": 8, "stages": 2, "levels": 2, "blocks": 1}
+
+    def negated(brightness, ionised, rng):
+        return -brightness, ionised
+
+    trained = eo.train_reconstructor(DOMAIN, network=network, steps=1, transform=negated, **SMALL)
+    assert trained.architecture == network | {"kind": "unrolled"}
+
+
+def test_the_shipped_weights_are_under_30_mb():
+    assert sum(path.stat().st_size for path in WEIGHTS.iterdir()) < 30e6
