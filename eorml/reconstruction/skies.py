@@ -103,6 +103,9 @@ def simulate(plan: Plan, domain: Domain, skies: Skies, device: str) -> CleanSkie
     stretches = max(1, 256 // slices) if plan.heated and plan.light_cones else 1
 
     shares = rng.uniform(*skies.neutral_share, rows)
+    if min(radius, plan.cells * cell_mpc / 3) > 20 or plan.cells * cell_mpc < 60:
+        # The widest filter then sees the mean density, and ionises all at one photon per baryon.
+        shares = np.maximum(shares, 0.3 + 0.5 * shares)
     if plan.heated:
         sources["POP2_ION"] = _photons(sky, sources, shares, min(redshift, rng.uniform(7, 10)))
         sources["log10_l_x"] = rng.uniform(*skies.log10_l_x, rows)
