@@ -49,7 +49,8 @@ def training(simulate):
 
 @pytest.fixture(scope="module")
 def posterior(training):
-    return eo.fit_posterior(training, method="nre", seed=0, derived=["history"], max_epochs=100)
+    settings = {"method": "nre", "batch_size": 64, "max_epochs": 100}
+    return eo.fit_posterior(training, seed=0, derived=["history"], **settings)
 
 
 def test_a_campaign_brings_its_failures_seeds_and_observables(posterior, training, simulate):
