@@ -35,14 +35,21 @@ def find_wild(points: Tensor | None, x: Tensor, map_shape: tuple[int, ...] | Non
     with seeds.seeded(0):
         directions = leading_directions(scaled, len(scaled) // 10)
         trend_in = torch.zeros(len(x), 1) if points is None else points
-        distances = trend(trend_in, project(scaled, directions))[1]
+        values = project(scaled, directions)
+        means, distances = trend(trend_in, values)
     limit = fence(distances)
     wild = distances > limit
     if points is not None and wild.any():
         # Where the neighbours in θ lie far from the trend too, that is the model's own behaviour.
-        neighbours = KDTree(points.numpy()).query(points[wild].numpy(), 12)[1]
-        local = distances[torch.from_numpy(neighbours)].quantile(0.6, dim=1) / distances.median()
-        wild[wild.clone()] = distances[wild] > limit * local.clamp(1, 8)
+        neighbours = KDTree(points.numpy()).query(points[wild].numpy(), 16)[1]
+        local = distances[torch.from_numpy(neighbours)].quantile(0.8, dim=1) / distances.quantile(
+            0.8
+        )
+        alone = distances[wild] > limit * local.clamp(1, 8)
+        # At the edge of such a regime few neighbours share it, but the summaries are alike.
+        scatter = (values - means).norm(dim=1).median()
+        alike = torch.cdist(values[wild], values[wild][~alone]) < 2 * scatter
+        wild[wild.clone()] = alone & ~alike.any(1)
     if wild.any():
         warnings.warn(
             f"{int(wild.sum())} of {len(wild)} simulations lie far outside the scatter of the "

@@ -149,7 +149,7 @@ def test_heavy_tails_and_rare_regimes_are_not_taken_for_wild(rng):
     with warnings.catch_warnings(action="ignore"):
         posterior = eo.fit_posterior(PRIOR, theta, x, seed=0, method="nre", max_epochs=1)
     wild = posterior.history["wild"]
-    assert len(wild) <= 5  # Two of these rows are expected beyond 13 times the scale of the noise.
+    assert len(wild) <= 5
     assert x[wild, 1].all()
     assert not posterior.familiarity([0.95, 0, 0, 0, 0, 0]).unfamiliar
 
