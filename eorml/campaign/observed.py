@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from eorml.geometry import Geometry
+from eorml.instrument.telescope import Telescope
+from eorml.instrument.wedge import Wedge
 from eorml.plumbing.errors import InputError
 from eorml.plumbing.identity import describe, differences
 
-FILTERS = ("Telescope", "Wedge")
+# Stored settings know a step only by the name of its class.
+FILTERS = (Telescope.__name__, Wedge.__name__)
 SLACK = np.array([0, 0, 0, 2e-3, 2e-3, 2e-3])  # Files round their cells and redshifts.
 
 
@@ -36,7 +39,9 @@ class GridAndFilters:
     def require_grid(self, geometry: Geometry) -> None:
         given = np.array(geometry.outline)
         if ((given < self.low * (1 - SLACK)) | (given > self.high * (1 + SLACK))).any():
-            wanted = _text(self.low) + (f" up to {_text(self.high)}" * (self.low != self.high))
+            wanted = _text(self.low)
+            if self.high != self.low:
+                wanted += f" up to {_text(self.high)}"
             raise InputError(
                 f"the simulations had {wanted}, but these data have {_text(geometry.outline)}; "
                 "bring the data to that grid, or simulate theirs"

@@ -1,8 +1,8 @@
 """Time everything beside its peers, on CUDA too where there is one, and write ratios.md.
 
-python studies/speed/run.py [engine] [observing] [analysis] [calibration] [commands]
+python studies/speed/run.py [engine] [observing] [analysis] [calibration] [commands] [batches]
 
-All five take about 45 minutes. With the word `table`, it only rewrites ratios.md from results.json.
+All six take about 50 minutes. With the word `table`, it only rewrites ratios.md from results.json.
 """
 
 import json
@@ -11,10 +11,12 @@ import sys
 
 from timing import HERE
 
-PARTS = ("engine", "observing", "analysis", "calibration", "commands")
+PARTS = ("engine", "observing", "analysis", "calibration", "commands", "batches")
 TENFOLD = ("power", "bispectrum", "noise", "wedge", "box, new seed")
-GOALS = dict.fromkeys(TENFOLD, 10) | {"cone, new seed": 20, "new θ": 100}
+GOALS = dict.fromkeys(TENFOLD, 10) | {"campaign": 4, "cone, new seed": 20, "new θ": 100}
 GOALS |= {"`gaussian": 100, "`flow-likelihood": 10, "`nre": 10}
+# Their peers do another job: the bare formula has no errors, and the bare read checks no value.
+WITHOUT_GOAL = ("Fisher matrix", "reading .cbin")
 TITLES = {
     "observing": "Telescope, wedge and summaries",
     "analysis": "Files, bubble maps and Fisher matrices",
@@ -34,12 +36,11 @@ def line(work, size, row):
         fastest = min(peers, key=peers.get)
         ratio = peers[fastest] / row["repeated_ms"]
         shown = f"{float(f'{ratio:.2g}'):g}"
-        cells[3:7] = (
-            fastest,
-            duration(peers[fastest]),
-            shown if ratio >= goal else f"**{shown}**",
-            goal,
-        )
+        if work in WITHOUT_GOAL:
+            goal = ""
+        elif ratio < goal:
+            shown = f"**{shown}**"
+        cells[3:7] = fastest, duration(peers[fastest]), shown, goal
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
@@ -62,6 +63,17 @@ def calibration(results):
             yield f"`{name.split(', ')[1]}`", size, row | {"cuda_ms": ms.get("cuda")}
 
 
+def batches(results):
+    on_gpu = results.get("batches, cuda", {})
+    for size, found in results["batches, cpu"].items():
+        for start, work in (("warm", "campaign"), ("cold", "campaign, with start-up")):
+            ours, release = (1e3 / found[side][start] for side in ("now", "release"))
+            row = {"repeated_ms": ours, "peers_ms": {"eorml 0.1.0": release}}
+            if size in on_gpu:
+                row["cuda_ms"] = 1e3 / on_gpu[size][start]
+            yield work, size, row
+
+
 def by_work(section):
     rows = [(w, size, r) for size, found in section.items() for w, r in found.items()]
     order = [work for work, *_ in rows]
@@ -69,7 +81,8 @@ def by_work(section):
 
 
 def page(results):
-    tables = {"The torch engine": engine(results), "Calibration": calibration(results)}
+    tables = {"The torch engine": engine(results), "Each sky of a campaign": batches(results)}
+    tables["Calibration"] = calibration(results)
     tables |= {title: by_work(results[name]) for name, title in TITLES.items()}
     header = "| Work | Size | Ours | Fastest peer | Its time | Ratio | Goal | Ours on CUDA |\n"
     return (
