@@ -1,11 +1,15 @@
 """Templates Park19 and latest on the torch engine, as a user sees them."""
 
+import numpy as np
+import py21cmfast
 import pytest
 import torch
 
 import eorml as eo
+from eorml.sky import reference
 from eorml.sky.fast import atomic, settings, tables
-from eorml.sky.fast.dawn import engine
+from eorml.sky.fast.dawn import conservation, engine
+from eorml.sky.request import Request
 
 COARSE = {"ZPRIME_STEP_FACTOR": 1.15, "Z_HEAT_MAX": 25.0}
 NINE = {
@@ -48,28 +52,42 @@ def test_a_light_cone_with_every_kind_of_heating_is_21cmfasts():
     assert_alike(ours, theirs)
     tolerances = {"neutral_fraction": (0, 0.002), "global_signal_mk": (0, 0.3)}
     for name in engine.HISTORIES:
-        mine, reference = ours.observables[name], theirs.observables[name]
-        assert mine.axes["redshift"] == pytest.approx(reference.axes["redshift"])
+        mine, expected = ours.observables[name], theirs.observables[name]
+        assert mine.axes["redshift"] == pytest.approx(expected.axes["redshift"])
         rtol, atol = tolerances.get(name, (0.005, 0))
-        torch.testing.assert_close(mine.values, reference.values, rtol=rtol, atol=atol)
+        torch.testing.assert_close(mine.values, expected.values, rtol=rtol, atol=atol)
     # The comparison can fail: it sees Lyman-α heating, and the other version's shells.
     other = {"4.1": "4.3", "4.3": "4.1"}[sky.replace(engine="21cmfast").physics_version]
     for wrong in (sky.replace(template="Park19"), sky.replace(physics_version=other)):
         assert error(wrong(theta, seed=1).brightness_mk, theirs.brightness_mk) > 0.03
 
 
-def test_photon_conservation_is_21cmfasts():
-    conserving = {"PHOTON_CONS_TYPE": "z-photoncons", "Z_HEAT_MAX": 18.0, "ZPRIME_STEP_FACTOR": 1.1}
-    sky = small(initial_conditions="21cmfast", fixed=conserving)
-    plain = small(
-        initial_conditions="21cmfast", fixed=conserving | {"PHOTON_CONS_TYPE": "no-photoncons"}
+@pytest.mark.filterwarnings("ignore")
+def test_photon_conservation_is_21cmfasts(monkeypatch):
+    fixed = {"Z_HEAT_MAX": 18.0, "ZPRIME_STEP_FACTOR": 1.1, "R_BUBBLE_MAX": 15.0}
+    conserving = fixed | {"PHOTON_CONS_TYPE": "z-photoncons"}
+    request = Request("Park19", 12, 48, 8.0, None, False, physics_version=reference.PHYSICS_VERSION)
+    inputs = reference.build_inputs(request, conserving, 1)
+    (box,) = py21cmfast.run_coeval(inputs=inputs, out_redshifts=[8.0], write=False, regenerate=True)
+    known, visited = box.photon_nonconservation_data, conservation._visited
+
+    def checked(history, start):
+        """Check our calibration, then go on from 21cmFAST's.
+
+        In so small a box, one cell of the calibration can change the lag by 0.05.
+        """
+        redshifts, neutral = known["z_calibration"][:-1], known["nf_calibration"][:-1]
+        ours = np.interp(redshifts, *visited(history, start))
+        np.testing.assert_allclose(ours, neutral, atol=0.003)
+        return redshifts, neutral
+
+    monkeypatch.setattr(conservation, "_visited", checked)
+    ours, without = (
+        float(small(initial_conditions="21cmfast", fixed=one)(seed=1).neutral_fraction.mean())
+        for one in (conserving, fixed)
     )
-    ours, theirs, without = (
-        float(one(seed=1).neutral_fraction.mean())
-        for one in (sky, sky.replace(engine="21cmfast"), plain)
-    )
-    assert ours == pytest.approx(theirs, abs=0.005)
-    assert without > theirs + 0.04
+    assert ours == pytest.approx(box.neutral_fraction.mean(), abs=0.003)
+    assert without > ours + 0.04
 
 
 @pytest.mark.parametrize("version", ["4.1", "4.3"])
