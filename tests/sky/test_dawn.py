@@ -1,15 +1,13 @@
 """Templates Park19 and latest on the torch engine, as a user sees them."""
 
-import numpy as np
-import py21cmfast
+import os
+
 import pytest
 import torch
 
 import eorml as eo
-from eorml.sky import reference
 from eorml.sky.fast import atomic, settings, tables
-from eorml.sky.fast.dawn import conservation, engine
-from eorml.sky.request import Request
+from eorml.sky.fast.dawn import engine
 
 COARSE = {"ZPRIME_STEP_FACTOR": 1.15, "Z_HEAT_MAX": 25.0}
 NINE = {
@@ -28,6 +26,8 @@ SECOND = {name: values[1] for name, values in NINE.items()}
 
 def small(**changes):
     grid = {"cells": 12, "box_mpc": 48, "redshift": 8.0, "device": "cpu"}
+    # A machine with a GPU may lack 21cmFAST. This variable can name a file from `save_tables`.
+    grid["tables"] = os.environ.get("EORML_TEST_TABLES")
     fixed = COARSE | {"R_BUBBLE_MAX": 15.0} | changes.pop("fixed", {})
     return eo.Simulator(**{"template": "Park19", "engine": "torch"} | grid | changes, fixed=fixed)
 
@@ -62,32 +62,16 @@ def test_a_light_cone_with_every_kind_of_heating_is_21cmfasts():
         assert error(wrong(theta, seed=1).brightness_mk, theirs.brightness_mk) > 0.03
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_photon_conservation_is_21cmfasts(monkeypatch):
-    fixed = {"Z_HEAT_MAX": 18.0, "ZPRIME_STEP_FACTOR": 1.1, "R_BUBBLE_MAX": 15.0}
-    conserving = fixed | {"PHOTON_CONS_TYPE": "z-photoncons"}
-    request = Request("Park19", 12, 48, 8.0, None, False, physics_version=reference.PHYSICS_VERSION)
-    inputs = reference.build_inputs(request, conserving, 1)
-    (box,) = py21cmfast.run_coeval(inputs=inputs, out_redshifts=[8.0], write=False, regenerate=True)
-    known, visited = box.photon_nonconservation_data, conservation._visited
-
-    def checked(history, start):
-        """Check our calibration, then go on from 21cmFAST's.
-
-        In so small a box, one cell of the calibration can change the lag by 0.05.
-        """
-        redshifts, neutral = known["z_calibration"][:-1], known["nf_calibration"][:-1]
-        ours = np.interp(redshifts, *visited(history, start))
-        np.testing.assert_allclose(ours, neutral, atol=0.003)
-        return redshifts, neutral
-
-    monkeypatch.setattr(conservation, "_visited", checked)
+def test_photon_conservation_speeds_up_reionisation():
+    conserving = small(fixed={"PHOTON_CONS_TYPE": "z-photoncons", "Z_HEAT_MAX": 16.0})
+    plain = small(fixed={"Z_HEAT_MAX": 16.0})
+    # The second sky is so faint that the correction has not begun.
+    theta = {"log10_f_esc10": [-1.0, -4.0]}
     ours, without = (
-        float(small(initial_conditions="21cmfast", fixed=one)(seed=1).neutral_fraction.mean())
-        for one in (conserving, fixed)
+        sky(theta, seed=1).neutral_fraction.mean((1, 2, 3)) for sky in (conserving, plain)
     )
-    assert ours == pytest.approx(box.neutral_fraction.mean(), abs=0.003)
-    assert without > ours + 0.04
+    assert 0.04 < without[0] - ours[0] < 0.25
+    assert float(ours[1]) == pytest.approx(float(without[1]), abs=1e-5)
 
 
 @pytest.mark.parametrize("version", ["4.1", "4.3"])

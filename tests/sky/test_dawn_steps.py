@@ -1,21 +1,25 @@
 """Steps of the cosmic-dawn integrator against brute force and known limits."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from scipy.integrate import quad
+from scipy.interpolate import PchipInterpolator
 
 from eorml.sky.fast.collapse import DENSITY_STEPS
-from eorml.sky.fast.dawn import annuli, cellwise, gas, recombination, xrays
+from eorml.sky.fast.dawn import annuli, cellwise, conservation, gas, recombination, xrays
 from eorml.sky.fast.dawn.background import Background
 from eorml.sky.fast.dawn.flooding import Radius, flood
 from eorml.sky.fast.dawn.matter import Box, Matter, Moment
 from eorml.sky.fast.dawn.radiation import Blend
 from eorml.sky.fast.dawn.shells import shells_at
+from eorml.sky.fast.dawn.sources import Yields
 from eorml.sky.fast.ionisation import LEVELS
-from eorml.sky.fast.settings import PARK19
+from eorml.sky.fast.settings import PARK19, SOURCES
 from eorml.sky.request import Request
 
 CPU = torch.device("cpu")
@@ -137,3 +141,16 @@ def test_thin_shells_are_clipped_for_as_long_as_they_ring(settings, monkeypatch)
 
     default, every, none = summed(annuli.LEAST_RINGING), summed(0), summed(2)
     assert (default - every).abs().mean() < 1e-4 and (none - every).abs().mean() > 0.01
+
+
+def test_the_lag_of_photon_conservation_is_21cmfasts(settings):
+    # 21cmFAST takes a minute to calibrate, so its calibration and the lags it found are stored.
+    known = json.loads(Path(__file__).with_name("photon_conservation.json").read_text())
+    sources = torch.tensor([list(SOURCES.values())], dtype=torch.float64)
+    photons = Yields(settings, sources, Box(settings, 12, 48.0, CPU).bubbles)
+    analytic = conservation._analytic(photons.log_means_without_floor[0].numpy())
+    # 21cmFAST stores each neutral fraction beside the redshift that it visited next.
+    history = PchipInterpolator(known["redshifts"][1:], known["neutral"][:-1])
+    lag = conservation._lag(analytic, history, 1.02)
+    np.testing.assert_allclose(lag.neutral, known["lag_neutral"], atol=1e-5)
+    np.testing.assert_allclose(lag.lags, known["lags"], atol=0.01)

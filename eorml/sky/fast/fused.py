@@ -69,7 +69,7 @@ def scaled(value: Any, factor: Any) -> Any:
     return complex(value.real * factor, value.imag * factor)
 
 
-def at_least(values: Any, lowest: np.float32) -> Any:
+def at_least(values: Any, lowest: np.float32 | float) -> Any:
     """`values`, raised to `lowest`, in a formula. NaN stays NaN."""
     return values.clamp(min=float(lowest))
 

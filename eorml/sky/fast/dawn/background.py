@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from eorml.sky.fast.settings import Settings
 
@@ -21,7 +22,7 @@ LYMAN_ALPHA_HZ = 2.46606727e15
 CMB_TODAY_K = 2.7255
 OMEGA_RADIATION = 8.6e-5
 
-Redshift = TypeVar("Redshift", float, np.ndarray)
+Redshift = TypeVar("Redshift", float, np.ndarray, Tensor)
 
 
 @dataclass(frozen=True)

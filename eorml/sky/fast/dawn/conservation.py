@@ -146,7 +146,8 @@ def _visited(history: PchipInterpolator, start: float) -> tuple[np.ndarray, np.n
 
     It pairs each neutral fraction with the redshift that it visits next.
     """
-    z, redshifts, neutral = start, [], []
+    z, redshifts = start, []
+    neutral: list[float] = []
     while z > LOWEST_REDSHIFT and (not neutral or neutral[-1] > 0):
         fraction = float(history(min(z, history.x[-1])))
         z -= 0.15 if 0.3 < fraction <= 0.9 else 0.05 if 0.01 < fraction <= 0.3 else 0.5

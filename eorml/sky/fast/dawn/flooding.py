@@ -63,19 +63,20 @@ def flood(
     for radius, smoothed in zip(radii, smoothings, strict=True):
         level = radius.levels.flatten(1)
         cell = (photons_at(radius.photons, level), _density(level, radius.lowest, radius.per_level))
-        rate = gamma_if_ionised(*cell, *smoothed.flatten(1).chunk(2), radius.numbers)
+        free, recombined = smoothed.flatten(1).chunk(2)
+        rate = gamma_if_ionised(*cell, free, recombined, radius.numbers)
         torch.where(gamma > 0, gamma, rate, out=gamma)
 
 
 @cell_formula
-def photons_at(table: Tensor, level: Tensor) -> Tensor:
+def photons_at(table: Any, level: Any) -> Any:
     return lookup(table, 0.0, (real(level) + 0.5) * STEPS_PER_LEVEL)
 
 
 @cell_formula
 def gamma_if_ionised(
-    photons: Tensor, density: Tensor, electrons: Tensor, recombinations: Tensor, numbers: Tensor
-) -> Tensor:
+    photons: Any, density: Any, electrons: Any, recombinations: Any, numbers: Any
+) -> Any:
     """Γ if the photons outnumber the neutral atoms and their recombinations, and otherwise 0."""
     mass = at_least(1.0 + density * of_row(numbers, 1), 1e-7)
     needed = (1.0 - clip(electrons, 0.0, 0.999)) * (mass + at_least(recombinations, 0.0))
@@ -83,7 +84,7 @@ def gamma_if_ionised(
 
 
 @cell_formula
-def _density(level: Tensor, lowest: float, per_level: float) -> Tensor:
+def _density(level: Any, lowest: Any, per_level: Any) -> Any:
     return lowest + (real(level) + 0.5) * per_level
 
 
@@ -105,11 +106,8 @@ def _flood_sparsely(
         kept = gas.new_empty(2, count // 2, count, 2, count)
         _keep_within(kept.numpy(), amplitudes, cut)
         halves = torch.bmm(band.along_x[:, planes], kept.flatten(2)).view(2, -1, count, 2 * count)
-        tables = (
-            radius.photons[row].numpy(),
-            numbers,
-            *np.float32([radius.lowest, radius.per_level]),
-        )
+        lowest, per_level = np.float32(radius.lowest), np.float32(radius.per_level)
+        tables = (radius.photons[row].numpy(), numbers, lowest, per_level)
         waves = (band.waves.numpy(), band.transposed)
         _test_planes(gamma, levels, doubtful, planes, halves.numpy(), *waves, *tables)
 

@@ -190,9 +190,9 @@ class Gas:
     ) -> None:
         """Add to `heat_k` what stellar Lyman-α photons, given as x_α, leave as they scatter."""
         depth = (1 - self.electrons).mul_(1 + density).mul_(epoch.lyman_depth)
-        logs = [logarithm(field, 0.1) for field in (self.kinetic_k, self.spin_k, depth)]
-        tables = _lyman_tables(settings, density.device)
-        _scatter(heat_k, *logs, density, continuum, injected, *tables, epoch)
+        kinetic, spin, depth = (logarithm(one, 0.1) for one in (self.kinetic_k, self.spin_k, depth))
+        first, second = _lyman_tables(settings, density.device)
+        _scatter(heat_k, kinetic, spin, depth, density, continuum, injected, first, second, epoch)
 
 
 def _log_temperatures() -> np.ndarray:

@@ -76,7 +76,7 @@ def _edges(box: Box, redshift: float) -> np.ndarray:
         distance, inverse = _distances(box.settings)
         outer = distance(redshift) + radii
         # Interpolated as coarsely as 21cmFAST does, so that the same Lyman lines reach each shell.
-        grid = np.geomspace(*inverse(outer[[0, -1]]), 100)
+        grid = np.geomspace(inverse(outer[0]), inverse(outer[-1]), 100)
         return np.insert(np.interp(outer, distance(grid), grid), 0, redshift)
     background, edges = Background.of(box.settings), [redshift]
     for width in np.diff(radii, prepend=0):

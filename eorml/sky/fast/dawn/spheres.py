@@ -7,6 +7,7 @@ the first two are worked out in pairs, each with the mean of its two filters.
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -142,13 +143,13 @@ def _smooth(node: Moment) -> _Smoothed:
     for group, window in enumerate(windows):
         field = torch.fft.irfftn(spectrum * window, density.shape[1:], fourier.SPACE, "forward")
         per_density = (LEVELS - 1) / haloes.span[group]
-        line = np.float32([growth[group] * per_density, 0.5 - haloes.lowest[group] * per_density])
-        _count(field.flatten(2), levels, group, counts[group], *line)
+        slope, offset = growth[group] * per_density, 0.5 - haloes.lowest[group] * per_density
+        _count(field.flatten(2), levels, group, counts[group], float(slope), float(offset))
     return _Smoothed(levels, counts / box.cells**3)
 
 
 @cell_formula
-def _level(density: Tensor, slope: float, offset: float) -> Tensor:
+def _level(density: Any, slope: Any, offset: Any) -> Tensor:
     return clip(at_least(density, -1.0) * slope + offset, 0.0, 255.0)
 
 
@@ -162,13 +163,13 @@ def _count_loop(
     offset: float,
 ) -> None:
     seeds, planes, cells = field.shape
-    plane = np.empty(cells, np.uint8)
+    plane, scale, shift = np.empty(cells, np.uint8), np.float32(slope), np.float32(offset)
     for seed in range(seeds):
         # Neighbours often share a level. Counting them apart saves each from waiting for the last.
         tallies = np.zeros((4, LEVELS), np.int32)
         for x in range(planes):
             for i in range(cells):
-                plane[i] = np.int32(_level(field[seed, x, i], slope, offset))
+                plane[i] = np.int32(_level(field[seed, x, i], scale, shift))
             for i in range(cells):
                 levels[seed, np.uint64(x * cells + i), group] = plane[i]
                 tallies[i & 3, plane[i]] += 1
@@ -183,7 +184,7 @@ def _count(
     field: Tensor, levels: Tensor, group: int, counts: Tensor, slope: float, offset: float
 ) -> None:
     """From (seeds, x, y × z) densities, fill in a group's levels and how many cells have each."""
-    level = _level(field, float(slope), float(offset)).long()
+    level = _level(field, slope, offset).long()
     levels[..., group] = level.flatten(1)
     # A histogram for each plane keeps a GPU's threads from queueing at the same bins.
     planes = field.new_zeros(*level.shape[:2], LEVELS)
