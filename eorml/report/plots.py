@@ -11,6 +11,8 @@ from eorml.cube import Cube
 from eorml.report.labels import RED, label
 from eorml.report.summary_plots import add_colour_bar, brightness_scale
 
+WIDEST_RANGE = 8
+
 
 def slices(stages: Mapping[str, Cube]) -> Figure:
     """A slice across the line of sight and one along it, for the cube at each stage."""
@@ -25,7 +27,11 @@ def slices(stages: Mapping[str, Cube]) -> Figure:
         len(stages), 2, width_ratios=[1, aspect], squeeze=False, sharex="col", sharey=True
     )
     for (across, along), (name, cube) in zip(rows, stages.items(), strict=True):
-        values = cube.brightness_mk.cpu().numpy()
+        values, unit = cube.brightness_mk.cpu().numpy(), "δT$_b$ [mK]"
+        rms = values.std((0, 1))
+        # Noise rises so steeply with redshift that one scale would leave the near end blank.
+        if cube.filters and np.quantile(rms, 0.9) > WIDEST_RANGE * np.quantile(rms, 0.1) > 0:
+            values, unit = values / np.where(rms > 0, rms, 1), "δT$_b$ / its rms at each z"
         sample = values[::4, ::4]
         style: dict[str, Any] = {"origin": "lower", "aspect": "auto"}
         if values.min() < 0:
@@ -37,7 +43,7 @@ def slices(stages: Mapping[str, Cube]) -> Figure:
         across.set_ylabel("y [Mpc]")
         across.set_title(f"z = {cube.redshifts[depth // 2]:.2f}", fontsize=9)
         along.set_title(name, loc="left", fontsize=11, fontweight="bold")
-        add_colour_bar(figure, image, ax=along, label="δT$_b$ [mK]", pad=0.015, aspect=12)
+        add_colour_bar(figure, image, ax=along, label=unit, pad=0.015, aspect=12)
     low, high = first.redshifts[[0, -1]]
     span = f", from z = {low:.2f} to {high:.2f}" if high > low else ""
     rows[-1, 0].set_xlabel("x [Mpc]")
