@@ -39,7 +39,7 @@ PRIOR = {
     "X_RAY_SPEC_INDEX": (-1, 3),
 }
 FIDUCIAL = (-1.3, 0.5, -1, -0.5, 8.7, 0.5, 40.5, 500, 1)
-TUNED_ON = (0, 1, 2, 3, 4, 5, 16)
+TUNED_ON = (0, 1, 2, 3, 4, 5, 6, 9, 13, 15, 16)
 # The template with any photon conservation, the cells along a side, and the rows of `design`.
 SETS = [
     ("Park19", 24, range(30)),

@@ -118,12 +118,12 @@ def test_the_spectrum_has_the_luminosity_that_was_asked_for(settings, index, mon
     ev = torch.from_numpy(np.geomspace(24.59, 1e4, xrays.SPECTRUM_ENERGIES))
     erg = 1.602177e-12 * ev * (ev < 2000)
     monkeypatch.setattr(xrays, "_absorbed", lambda *_: erg[:, None, None].expand(-1, 3, 14))
-    threshold = ev[200:201]
+    threshold = ev[800:801]
     spectrum = xrays.Xrays(
         settings, torch.tensor([30.0]).double(), threshold, threshold * 0 + index
     )
     per_gram = 1e30 * 3.15569e7 / 1.989e33
-    assert float(spectrum.harder[0, 200, 0]) == pytest.approx(per_gram, rel=0.015)
+    assert float(spectrum.harder[0, 800, 0]) == pytest.approx(per_gram, rel=0.005)
 
 
 def test_thin_shells_are_clipped_for_as_long_as_they_ring(settings, monkeypatch):

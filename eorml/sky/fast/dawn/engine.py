@@ -71,7 +71,7 @@ def peak_bytes(
     boxes = 1 if device.type == "cpu" or seeds == 1 else together
     initial = 24 * settings.refinement**3 * cells
     node = (4 * len(box.bubbles.radii_mpc) + 250) * cells + (60 if request.rsd else 12) * voxels
-    state = (16 if settings.physics_version == "4.1" else 70) * cells + 4e5
+    state = (16 if settings.physics_version == "4.1" else 70) * cells + 1e6
     skies = (32 if request.rsd or seeds > 1 else 16) * voxels
     working = together * (100 if device.type == "cpu" else 200) * cells
     return (

@@ -2,7 +2,7 @@
 
 A shell forms stars as the whole sphere inside it does: the node's density is smoothed over that
 sphere and scaled back to the shell's redshift. Neighbouring shells are then so alike that all but
-the first two are worked out in pairs, each with the mean of its two filters.
+the first ten are worked out in pairs, each with the mean of its two filters.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,8 @@ from eorml.sky.ranges import CELL_RADIUS
 
 LEVELS = 256
 MASS_NODES = 48
-ALONE, TOGETHER = 2, 2
+ALONE, TOGETHER = 10, 2
+"""How many shells stand alone, and how many of those beyond make a group."""
 WIDEST_MPC = 200.0
 """A wider sphere has the haloes of this one, as both have hardly any variance of their own."""
 

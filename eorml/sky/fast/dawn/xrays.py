@@ -22,8 +22,8 @@ from eorml.sky.fast.dawn.shells import Shells
 from eorml.sky.fast.settings import Settings
 
 HI_EV, HEI_EV, HEII_EV = 13.6, 24.59, 54.4
-OPACITY_ENERGIES = 32
-SPECTRUM_ENERGIES = 512
+OPACITY_ENERGIES = 128
+SPECTRUM_ENERGIES = 2048
 LEAST_FILLING = 1e-4
 
 
