@@ -173,7 +173,7 @@ def draw(results):
         "Δ² (fraction)",
         "Global signal (mK)",
         "Mean neutral fraction",
-        "Share of cells labelled otherwise",
+        "Share of cells mislabelled",
     )
     for axes, (name, target), title in zip(
         figure.subplots(1, 4), TARGETS.items(), titles, strict=True

@@ -71,14 +71,14 @@ def cellwise(function: Callable[Concatenate[At, Arguments], None]) -> Callable[A
     @wraps(function)
     def run(*arguments: Any) -> None:
         if arguments[0].device.type != "cpu":
-            function(..., *arguments)
+            function(..., *arguments)  # type: ignore[call-arg]
             return
         loop, (rows, cells) = _loop(function), arguments[0].shape
         values = [_for_numba(argument) for argument in arguments]
         for row in range(rows):
             loop(cells, *(v[row % len(v)] if isinstance(v, np.ndarray) else v for v in values))
 
-    return run
+    return run  # type: ignore[return-value]
 
 
 def _for_numba(argument: Any) -> Any:

@@ -108,8 +108,8 @@ def _flood_sparsely(
         halves = torch.bmm(band.along_x[:, planes], kept.flatten(2)).view(2, -1, count, 2 * count)
         lowest, per_level = np.float32(radius.lowest), np.float32(radius.per_level)
         tables = (radius.photons[row].numpy(), numbers, lowest, per_level)
-        waves = (band.waves.numpy(), band.transposed)
-        _test_planes(gamma, levels, doubtful, planes, halves.numpy(), *waves, *tables)
+        waves, transposed = band.waves.numpy(), band.transposed
+        _test_planes(gamma, levels, doubtful, planes, halves.numpy(), waves, transposed, *tables)
 
 
 @dataclass(frozen=True)
