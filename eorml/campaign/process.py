@@ -175,7 +175,8 @@ class Child:
         self._log: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                # -P keeps the current folder from shadowing the modules that this process has.
+                [sys.executable, "-P", "-c", f"import {__name__} as p; p.serve({theirs.fileno()})"],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=self._log,

@@ -42,6 +42,7 @@ class PowerSpectrum1D(_Spectrum):
 
     Bins: `k` in 1/Mpc, and `modes`, which counts k and −k apart. An empty bin is an error.
 
+    >>> import torch
     >>> cube = Cube(torch.randn(16, 16, 16), cell_mpc=2.0, redshifts=8.0)
     >>> PowerSpectrum1D(k_edges=[0.1, 0.3, 1.0])(cube).modes.tolist()
     [18, 496]

@@ -53,7 +53,8 @@ def rates(name, device, seeds):
 def in_tree(tree, *arguments):
     command = [sys.executable, __file__, "measure", *map(str, arguments)]
     path = os.pathsep.join([str(tree), os.environ.get("PYTHONPATH", "")])
-    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}, text=True)
+    environment = os.environ | {"PYTHONPATH": path}
+    output = subprocess.check_output(command, cwd=tree, env=environment, text=True)
     return json.loads(output.splitlines()[-1])
 
 
@@ -65,7 +66,7 @@ def on_cpus():
         with tarfile.open(archive) as packed:
             packed.extractall(release, filter="data")
         for name in PARTICLES:
-            old, new = (in_tree(tree, name, "cpu", 150) for tree in (release, ROOT))
+            old, new = (in_tree(tree, name, "cpu", 120) for tree in (release, ROOT))
             ratios = {key: rounded(new[key] / old[key]) for key in new}
             results[name] = {"release": old, "now": new, "ratio": ratios}
     return results

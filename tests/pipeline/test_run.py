@@ -155,6 +155,7 @@ def test_a_recipe_of_a_users_own_code_recovers_its_truth(tmp_path, blank_reports
 
 def test_the_cluster_recipe_runs_at_a_tiny_size(tmp_path, blank_reports):
     tiny = (
+        "sky.engine=torch",  # 21cmFAST takes ten seconds a sky even at this size.
         *("sky.cells=16", "sky.box_mpc=48", "summary.power.k_edges=[0.1, 1.2]"),
         "sky.fixed={DIM=32, R_BUBBLE_MAX=15, ZPRIME_STEP_FACTOR=1.2, N_STEP_TS=10}",
         *("campaign.size=10", "calibration.size=1", "inference.max_epochs=3", "mock.samples=200"),
