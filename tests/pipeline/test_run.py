@@ -161,7 +161,7 @@ def test_the_cluster_recipe_runs_at_a_tiny_size(tmp_path, blank_reports):
         *("campaign.size=10", "calibration.size=1", "inference.max_epochs=3", "mock.samples=200"),
     )
     results = eo.run(ROOT / "pipelines/cluster.toml", tmp_path, overrides=tiny, workers=1)
-    assert results["settings"]["sky"]["inputs"]["USE_TS_FLUCT"]
+    assert results["settings"]["sky"]["template"] == "Park19"
     assert results["simulations"]["training"]["succeeded"] == 10
     assert len(results["parameters"]) == 5 + 3
 
