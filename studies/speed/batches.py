@@ -1,9 +1,10 @@
 """Skies a second in a campaign of small observed light cones, beside the first release.
 
-python studies/speed/batches.py [cpu] [cuda]
+python studies/speed/batches.py [cpu] [pieces] [cuda]
 
 The release is taken from git, and both run in turn on the same machine. Each campaign is timed on
-workers that have already made a few skies, and then again from a cold start.
+workers that have already made a few skies, and from a cold start. `pieces` times the
+slowest single calls in the same way, on one thread.
 """
 
 import json
@@ -13,9 +14,11 @@ import sys
 import tarfile
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
-from timing import ROOT, record, rounded
+import numpy as np
+from timing import ONE_THREAD, ROOT, record, rounded, seconds
 
 RELEASE = "35c46dc"
 PER_SEED = 12
@@ -50,31 +53,63 @@ def rates(name, device, seeds):
     return found
 
 
-def in_tree(tree, *arguments):
-    command = [sys.executable, __file__, "measure", *map(str, arguments)]
-    path = os.pathsep.join([str(tree), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"PYTHONPATH": path}
+def pieces():
+    """Seconds for each call, after one that builds its tables."""
+    import torch
+
+    import eorml as eo
+
+    sky = eo.Simulator(engine="torch", cells=128, box_mpc=256, redshift_range=(6.2, 9.0))
+    sky(seed=0)
+    found = {"light cone of 128³, new seed": seconds(sky, seed=1)}
+    wavelets = eo.WaveletScattering(scales_mpc=(2, 4, 8))
+    for cells in (128, 256):
+        cube = eo.Cube(torch.randn(cells, cells, cells), 2.0, 8.0)
+        found[f"wavelets, {cells}³"] = min(seconds(wavelets, cube) for _ in range(2))
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder, "cube.npy"), torch.randn(64, 64, 64).numpy())
+        about = ["--cell-mpc", "1.5", "--redshift", "8", "--unit", "mK"]
+        command = [sys.executable, "-m", "eorml", "summarize", path, *about]
+        times = (seconds(subprocess.check_output, command) for _ in range(3))
+        found["`eorml summarize`, 64³"] = min(times)
+    return {name: rounded(value) for name, value in found.items()}
+
+
+def in_tree(tree, *arguments, **variables):
+    command = [sys.executable, Path(__file__).resolve(), "measure", *map(str, arguments)]
+    environment = os.environ | variables | {"PYTHONPATH": str(tree)}
     output = subprocess.check_output(command, cwd=tree, env=environment, text=True)
     return json.loads(output.splitlines()[-1])
 
 
-def on_cpus():
-    results = {}
+@contextmanager
+def both_trees():
     with tempfile.TemporaryDirectory() as release:
         archive = Path(release, "release.tar")
         subprocess.run(["git", "archive", "-o", archive, RELEASE, "eorml"], cwd=ROOT, check=True)
         with tarfile.open(archive) as packed:
             packed.extractall(release, filter="data")
+        yield release, ROOT.resolve()
+
+
+def on_cpus():
+    results = {}
+    with both_trees() as trees:
         for name in PARTICLES:
-            old, new = (in_tree(tree, name, "cpu", 120) for tree in (release, ROOT))
+            old, new = (in_tree(tree, name, "cpu", 60) for tree in trees)
             ratios = {key: rounded(new[key] / old[key]) for key in new}
             results[name] = {"release": old, "now": new, "ratio": ratios}
     return results
 
 
+def pieces_beside_release():
+    with both_trees() as trees:
+        old, new = (in_tree(tree, "pieces", **ONE_THREAD) for tree in trees)
+    return {name: {"release": old[name], "now": new[name]} for name in new}
+
+
 def launches(seeds):
     """What the profiler counts while one batch goes from θ to summaries on the host."""
-    import numpy as np
     import torch
 
     from eorml.batches import Batches
@@ -99,14 +134,17 @@ def on_gpu():
     import torch
 
     results = {"gpu": torch.cuda.get_device_name()}
-    results |= {name: rates(name, "cuda", 1000) for name in PARTICLES}
+    results |= {name: rates(name, "cuda", 200) for name in PARTICLES}
     return results | {f"{seeds * PER_SEED} skies": launches(seeds) for seeds in (8, 32)}
 
 
 if __name__ == "__main__":
-    match sys.argv[1:] or ["cpu"]:
+    match sys.argv[1:] or ["cpu", "pieces"]:
+        case ["measure", "pieces"]:
+            print(json.dumps(pieces()))
         case ["measure", name, device, seeds]:
             print(json.dumps(rates(name, device, int(seeds))))
-        case devices:
-            for device in devices:
-                record(f"batches, {device}", {"cpu": on_cpus, "cuda": on_gpu}[device]())
+        case parts:
+            known = {"cpu": on_cpus, "pieces": pieces_beside_release, "cuda": on_gpu}
+            for part in parts:
+                record(f"batches, {part}", known[part]())

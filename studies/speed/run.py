@@ -36,7 +36,7 @@ def line(work, size, row):
         fastest = min(peers, key=peers.get)
         ratio = peers[fastest] / row["repeated_ms"]
         shown = f"{float(f'{ratio:.2g}'):g}"
-        if work in WITHOUT_GOAL:
+        if work in WITHOUT_GOAL or "goal" in row:
             goal = ""
         elif ratio < goal:
             shown = f"**{shown}**"
@@ -74,6 +74,13 @@ def batches(results):
             yield work, size, row
 
 
+def pieces(results):
+    for name, found in results["batches, pieces"].items():
+        work, _, size = name.partition(", ")
+        peers = {"eorml 0.1.0": 1e3 * found["release"]}
+        yield work, size, {"repeated_ms": 1e3 * found["now"], "peers_ms": peers, "goal": None}
+
+
 def by_work(section):
     rows = [(w, size, r) for size, found in section.items() for w, r in found.items()]
     order = [work for work, *_ in rows]
@@ -82,6 +89,7 @@ def by_work(section):
 
 def page(results):
     tables = {"The torch engine": engine(results), "Each sky of a campaign": batches(results)}
+    tables["The slowest calls, beside the first release"] = pieces(results)
     tables["Calibration"] = calibration(results)
     tables |= {title: by_work(results[name]) for name, title in TITLES.items()}
     header = "| Work | Size | Ours | Fastest peer | Its time | Ratio | Goal | Ours on CUDA |\n"
