@@ -158,23 +158,22 @@ def summarize(
 
 
 @app.command()
-@takes(options.METADATA, options.FILTERS, options.APPLYING)
+@takes(options.METADATA, options.FILTERS, options.APPLYING, options.MAPPING)
 def reconstruct(
     file: CubePath,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help=".h5 or .fits; by default NAME-ionised.h5.")
-    ] = None,
-    weights: Annotated[
-        str | None, typer.Option(help="A shipped network or a file; by default it suits the data.")
+        Path | None,
+        typer.Option(metavar="FILE", help="By default NAME-ionised.h5, or .fits for a FITS image."),
     ] = None,
     **given: Any,
 ) -> None:
     """Map the ionised regions of a wedge-filtered cube."""
-    from eorml.pipeline import single
+    from eorml.io.cubes import is_radio_image
+    from eorml.pipeline.reconstruct import reconstruct as write_maps
 
-    out = out or Path(f"{file.stem}-ionised.h5")
-    share = single.reconstruct(_cube(file, given), weights, out)
-    print(f"Wrote {out}; about {share:.0%} of the voxels are ionised.")
+    cube, settings = _cube(file, given), among(options.MAPPING, given)
+    out = out or Path(f"{file.stem}-ionised.{'fits' if is_radio_image(file) else 'h5'}")
+    print(write_maps(cube, out, like=file, seed=given.get("seed", 0), **settings))
 
 
 @app.command()

@@ -57,6 +57,17 @@ APPLYING = {
     "apply": _option(bool, "Apply that telescope and wedge to a clean sky.", "--apply"),
     "seed": _option(int, "The seed of any noise or samples; by default 0."),
 }
+MAPPING = {
+    "weights": _option(str, "A shipped network or a file; by default general."),
+    "samples": _option(int, "How many samples of the clean sky to write.", min=0),
+    "flagged": _option(
+        list[int], "A slice to ignore, from 0 at the lowest redshift; may be repeated."
+    ),
+    "noise_power": _option(Path, "A .npy array of noise power in mK² Mpc³.", metavar="FILE"),
+    "neutral_history": _option(
+        Path, "A table of redshift, neutral fraction and error.", metavar="FILE"
+    ),
+}
 
 
 def takes(*groups: Group) -> Callable[[Command], Command]:
@@ -85,5 +96,5 @@ def among(group: Group, given: dict[str, Any]) -> dict[str, Any]:
 
 def with_flags(message: str) -> str:
     """Errors put a function's argument in backticks; on the command line it is an option."""
-    names = "|".join([*METADATA, *OBSERVATION, *FILTERS, *APPLYING, "out", "samples", "weights"])
+    names = "|".join([*METADATA, *OBSERVATION, *FILTERS, *APPLYING, *MAPPING, "out"])
     return re.sub(f"`({names})`", lambda name: "--" + name[1].replace("_", "-"), message)

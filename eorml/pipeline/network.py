@@ -17,10 +17,10 @@ KEYS = ("seed", "start", "workers", "compiled", "domain", "skies", "network", "t
 
 
 class Reconstruction(Record):
-    weights: str
-    """One of "noiseless", "ska-aa4" and "ska-aa4-coarse", or a file from `eorml train`."""
+    weights: str = "general"
+    """One of "general", "small" and "noiseless", or a file from `eorml train`."""
     mirrors: Count | None = None
-    """Maps are averaged over this many mirror images of the data, up to 8."""
+    """Maps are averaged over this many mirror images of the data, up to 8; by default 1."""
 
     def load(self) -> Reconstructor:
         load = Reconstructor.load if Path(self.weights).suffix else Reconstructor.pretrained

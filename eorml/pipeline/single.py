@@ -1,4 +1,4 @@
-"""Summarising or reconstructing one file, without a run."""
+"""Reading and summarising files, without a run."""
 
 import csv
 import io
@@ -14,9 +14,8 @@ from eorml.cube import Cube
 from eorml.forward import ForwardModel
 from eorml.instrument.telescope import Telescope
 from eorml.instrument.wedge import Wedge
-from eorml.io.cubes import Metadata, examine, require_writable, write
+from eorml.io.cubes import Metadata, examine
 from eorml.pipeline.toml import overridden
-from eorml.plumbing import files
 from eorml.plumbing.errors import InputError, unknown
 from eorml.plumbing.identity import describe
 from eorml.protocols import Measurement, Step
@@ -124,26 +123,3 @@ def as_csv(measured: Measurement | dict[str, Measurement]) -> str:
                 [f"{value:.9g}" if isinstance(value, float) else value for value in row]
             )
     return text.getvalue()
-
-
-def reconstruct(cube: Cube, weights: str | None, out: Path) -> float:
-    """Write the expected clean brightness and the chance of being ionised; returns its mean."""
-    from eorml.pipeline.network import Reconstruction
-
-    files.require_new(out)
-    require_writable(out)
-    had = {type(step) for step in cube.filters}
-    if Wedge not in had:
-        raise InputError("give the `wedge` that these data have had, or with `apply` one to apply")
-    for step in cube.filters:
-        if isinstance(step, Wedge):
-            step.require_applied(cube)
-    shipped = "ska-aa4" if Telescope in had else "noiseless"
-    network = Reconstruction(weights=weights or shipped).load()
-    rebuilt, probability = network.reconstruct(cube)
-    if Telescope in had and not weights:
-        warnings.warn(
-            "with SKA's noise the map has little skill; see docs/reconstruction.md", stacklevel=2
-        )
-    write(out, rebuilt, ionised_probability=probability)
-    return float(probability.mean())

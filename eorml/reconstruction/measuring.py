@@ -52,8 +52,7 @@ def measure(brightness_mk: Tensor, geometry: Geometry, known: Knowledge) -> list
         if known.noise_power is not None:
             noise = _own_noise(known.noise_power, tile.geometry).to(field)
             data = data._replace(precision=1 / (1 / data.precision + noise))
-        if not data.precision.any():
-            raise InputError("these data's filters and noise leave no mode; loosen the cuts")
+        _require_known_mask(data.precision > 0)
         data = data._replace(modes=modes.transform(field) * (data.precision > 0))
         if flagged[tile.source].any():
             data = _without_channels(data, flagged[tile.source].nonzero().flatten())
@@ -92,6 +91,17 @@ def deconvolved_noise(telescope: Telescope, geometry: Geometry) -> Tensor:
     return (telescope.noise_power(geometry) / gain.square()).where(
         gain > WEAKEST_RESPONSE, math.inf
     )
+
+
+def _require_known_mask(kept: Tensor) -> None:
+    if not kept.any():
+        raise InputError("these data's filters and noise leave no mode; loosen the cuts")
+    # Given such a comb, which no training example has, a network can mistake the signal's sign.
+    if ((kept[..., :-1] & ~kept[..., 1:]).sum(-1) > 1).any():
+        raise InputError(
+            "these data's mask keeps several bands of k∥, and the network was trained for one in "
+            "each uv cell; keep only the widest"
+        )
 
 
 def _telescopes(geometry: Geometry) -> list[Telescope]:

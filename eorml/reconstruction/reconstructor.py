@@ -32,11 +32,13 @@ from eorml.reconstruction.tiles import blended, mirror_images, mirrored_mask, ti
 from eorml.reconstruction.unrolled import Unrolled
 
 WEIGHTS = Path(__file__).with_name("weights")
+RETIRED = {"ska-aa4": "general", "ska-aa4-coarse": "small"}
 NETWORKS = {"unrolled": Unrolled, "paper": PaperUNet, "banded": BandedUNet}
 MOST_MIRRORS = 8
-MOST_VOXELS = 512**3  # In a box, or in a tile of a light cone. It takes about 15 GB.
+MOST_VOXELS = 512**3  # In a box, or in a tile of a light cone.
 MOST_SAMPLED_VOXELS = 2**32
-BRIGHTEST = 40.0  # Times the typical amplitude. The coldest gas in training reaches about 20.
+BRIGHTEST = 40.0  # Times the typical amplitude, and far beyond the deepest absorption.
+SOLVER = sampling.Solver()
 VOXELS_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}
 
 
@@ -65,9 +67,9 @@ class Reconstructor(Step):
             raise InputError(f"mirrors must be from 1 to {MOST_MIRRORS}, not {self.mirrors}")
 
     @classmethod
-    def pretrained(cls, name: str, *, mirrors: int | None = None) -> Reconstructor:
-        """A network that ships with eorml: "noiseless", "ska-aa4" or "ska-aa4-coarse"."""
-        shipped = sorted(one.stem for one in WEIGHTS.glob("*.h5"))
+    def pretrained(cls, name: str = "general", *, mirrors: int | None = None) -> Reconstructor:
+        """A network that ships with eorml: "general", "small" for campaigns, or "noiseless"."""
+        name, shipped = RETIRED.get(name, name), sorted(one.stem for one in WEIGHTS.glob("*.h5"))
         if name not in shipped:
             raise unknown("pretrained network", name, shipped)
         return cls.load(WEIGHTS / f"{name}.h5", mirrors=mirrors)
@@ -245,9 +247,6 @@ class Reconstructor(Step):
 
         fields = (in_tile(tile.cut(members) * fade, tile.geometry) for tile in parts)
         return blended(parts, fields, slices)
-
-
-SOLVER = sampling.Solver()
 
 
 def _parts(count: int, geometry: Geometry, device: torch.device) -> list[slice]:

@@ -25,6 +25,8 @@ from eorml.reconstruction.unrolled import Unrolled
 
 @dataclass(frozen=True)
 class Solver:
+    """The defaults gave the truest skies from "general", on seeds that its study does not use."""
+
     steps: int = 16
     first_level: float = 1e-4
     last_level: float = 400.0
@@ -32,8 +34,9 @@ class Solver:
     crowding: float = 1.4
     """Above 1, the steps shorten towards the end."""
     order: int = 3
-    churn: float = 0.0
-    draws_labels: bool = False
+    """How many of the latest estimates a step extrapolates from."""
+    churn: float = 1.0
+    """At 1 every step draws fresh noise, as in a diffusion. At 0 only the first does."""
     exact_above: float = 1e3
     """Modes with this signal-to-noise are taken from the measurements rather than the network."""
 
@@ -86,11 +89,7 @@ def draw(
             fresh = math.exp(-times[step + 1]) * math.sqrt(-math.expm1(-2 * solver.churn * length))
             measured.add_(noise(step + 1), alpha=fresh)
     logits, brightness = estimate(measured, last, None)
-    chance = torch.special.ndtr(seeds.normals(shape, each, "sample labels", device))
-    return (
-        brightness.masked_fill((chance if solver.draws_labels else 0.5) < logits.sigmoid(), 0)
-        * modes.SCALE_MK
-    )
+    return brightness.masked_fill(logits > 0, 0) * modes.SCALE_MK
 
 
 def _weights(earlier: np.ndarray, length: float, churn: float) -> list[float]:

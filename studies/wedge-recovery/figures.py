@@ -1,71 +1,55 @@
-"""The study's two figures."""
+"""The study's figures."""
 
+import maps
 import numpy as np
+from boxes import FINE, HALF
 from matplotlib.figure import Figure
 
-COLOURS = {"noiseless": "C0", "ska-aa4": "C1", "hera-350": "C2"}
+import eorml as eo
+
+ARRAYS = {"ska-aa4": "SKA-Low AA4", "hera-350": "HERA-350"}
 
 
-def draw_curves(results, middle, table, path):
-    figure = Figure((12.5, 3.9), layout="constrained")
-    iou, cross, reliability = figure.subplots(1, 3)
-    iou.plot(list(table), [row[-1] for row in table.values()], "ks--", label="Table A2 (noiseless)")
-    for name, colour in COLOURS.items():
-        rows = [results[name][key] for share in table if (key := f"{share:.3f}") in results[name]]
-        x = [row["neutral_fraction"][0] for row in rows]
-        iou.errorbar(
-            x, *np.transpose([row["mean_iou"] for row in rows]), fmt="o-", color=colour, label=name
-        )
-        iou.plot(x, [row["filtered_map_at_best_threshold"][0] for row in rows], "x:", color=colour)
-        cross.plot(middle[name]["k"], middle[name]["cross"], "o-", color=colour)
-        curve = middle[name]["reliability"]
-        enough = curve.voxels > 1000
-        reliability.plot(curve.predicted[enough], curve.observed[enough], "o-", color=colour)
-    fine = results["noiseless, 1.5 Mpc cells"].values()
-    x, y = ([row[key][0] for row in fine] for key in ("neutral_fraction", "mean_iou"))
-    iou.plot(x, y, "o--", color="C0", fillstyle="none", label="noiseless, 1.5 Mpc cells")
-    iou.plot([], [], "x:", color="grey", label="best threshold on the filtered map")
-    figure.legend(loc="outside upper center", ncols=6, frameon=False)
-    iou.set(xlabel="neutral fraction of the label", ylabel="mean IoU")
-    cross.set(
-        xlabel="k [Mpc$^{-1}$]",
-        ylabel="normalised cross-power with the label",
-        xscale="log",
-        ylim=(-0.05, 1),
-    )
-    reliability.plot([0, 1], [0, 1], color="black", linewidth=0.7)
-    reliability.set(xlabel="predicted chance of being ionised", ylabel="share that is ionised")
+def draw_skill(skill, path):
+    """Mean IoU against wedge angle and depth, for the network and for a Wiener filter."""
+    figure = Figure((10, 7), layout="constrained")
+    methods = {"iou_at_true_share": "network", "wiener_iou": "Wiener filter"}
+    for axes, (array, title) in zip(figure.subplots(2, 2), ARRAYS.items(), strict=True):
+        for axis, (key, method) in zip(axes, methods.items(), strict=True):
+            scores = np.array(skill[array][key])[..., 0]
+            image = axis.imshow(scores, origin="lower", vmin=1 / 3, vmax=0.9, aspect="auto")
+            for (row, column), score in np.ndenumerate(scores):
+                colour = "white" if score < 0.65 else "black"
+                axis.text(column, row, f"{score:.2f}", ha="center", va="center", color=colour)
+            axis.set_xticks(range(scores.shape[1]), [f"{angle}°" for angle in skill["angles_deg"]])
+            axis.set_yticks(range(scores.shape[0]), skill["hours"])
+            axis.set(title=f"{title}: {method}", xlabel="wedge angle", ylabel="hours")
+    figure.colorbar(image, ax=figure.axes, label="mean IoU (chance is 0.33)", shrink=0.6)
     figure.savefig(path, dpi=85)
 
 
-def draw_slices(maps, path):
-    figure = Figure((11, 5.2 * len(maps)), layout="constrained")
-    rows = iter(figure.subplots(2 * len(maps), 4))
-    for name, (clean, observed, truth, probability) in maps.items():
-        side, middle = clean.cell_mpc * len(truth), len(truth) // 2
-        top = 3 * float(observed.brightness_mk.std())
+def draw_slices(path):
+    """A sky, what two instruments keep of it, and what the network makes of that."""
+    network, (seed, clean, _, _) = eo.Reconstructor.pretrained(), maps.stored(FINE, [HALF])[0]
+    names = ("noiseless, 75°", maps.MILD)
+    figure = Figure((15, 3.1 * len(names)), layout="constrained")
+    for axes, name in zip(figure.subplots(len(names), 5), names, strict=True):
+        data = maps.observed(clean, maps.INSTRUMENTS[name], seed)
+        rebuilt, probability = network.reconstruct(data)
+        top = 3 * float(data.brightness_mk.std())
         panels = {
-            "clean [mK]": (clean.brightness_mk, "magma", 0, 25),
-            f"{name}, filtered [mK]": (observed.brightness_mk, "RdBu_r", -top, top),
-            "ionised": (truth, "Greys", 0, 1),
-            "predicted chance": (probability, "Greys", 0, 1),
+            "sky [mK]": (clean.brightness_mk, "magma", 0, 30),
+            f"{name} [mK]": (data.brightness_mk, "RdBu_r", -top, top),
+            "expected sky [mK]": (rebuilt.brightness_mk, "magma", 0, 30),
+            "chance of being ionised": (probability, "Greys", 0, 1),
+            "a sample [mK]": (network.sample(data, 1, seed).brightness_mk[0], "magma", 0, 30),
         }
-        for across in (True, False):
-            for axis, (title, (field, colours, low, high)) in zip(
-                next(rows), panels.items(), strict=True
-            ):
-                plane = field[:, :, middle] if across else field[middle]
-                image = axis.imshow(
-                    plane,
-                    cmap=colours,
-                    vmin=low,
-                    vmax=high,
-                    origin="lower",
-                    extent=(0, side, 0, side),
-                )
-                axis.set_title(title, fontsize=10)
-                axis.set_xlabel("y [Mpc]" if across else "line of sight [Mpc]", fontsize=9)
-                axis.set_ylabel("x [Mpc]" if across else "y [Mpc]", fontsize=9)
-                axis.tick_params(labelsize=8)
-                figure.colorbar(image, ax=axis, shrink=0.7)
+        side = clean.cell_mpc * len(probability)
+        for axis, (title, (field, colours, low, high)) in zip(axes, panels.items(), strict=True):
+            image = axis.imshow(
+                field[64].cpu(), colours, vmin=low, vmax=high, origin="lower", extent=(0, side) * 2
+            )
+            axis.set(title=title, xlabel="line of sight [Mpc]")
+            figure.colorbar(image, ax=axis, shrink=0.7)
+        axes[0].set_ylabel("across the sky [Mpc]")
     figure.savefig(path, dpi=70)

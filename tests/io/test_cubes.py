@@ -222,7 +222,7 @@ def test_the_command_maps_bubbles_and_overwrites_nothing(tmp_path):
     )
     done = command("reconstruct", "sky.npy", *options, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    expected = eo.Reconstructor.pretrained("noiseless").ionised_probability(filtered).cpu()
+    expected = eo.Reconstructor.pretrained().ionised_probability(filtered).cpu()
     written = fits.getdata(tmp_path / "map.fits", "IONISED_PROBABILITY")
     np.testing.assert_allclose(written.T, expected, atol=0.02)
     assert "map.fits exists" in command("reconstruct", "sky.npy", *options, cwd=tmp_path).stderr

@@ -95,12 +95,14 @@ class Exact:
         return Prediction(torch.full_like(brightness, -99), brightness)
 
 
-def test_the_sampler_draws_from_a_gaussian_posterior():
+@pytest.mark.parametrize("solver", [{"churn": 0}, {"steps": 32}])
+def test_the_sampler_draws_from_a_gaussian_posterior(solver):
     cube = WEDGE(SKA(BOX, seed=0))
     (data,) = measure(cube.brightness_mk[None], cube.geometry, Knowledge())
-    drawn = sampling.draw(Exact(), [data], cube.geometry, range(12), sampling.Solver())
+    drawn = sampling.draw(Exact(), [data], cube.geometry, range(12), sampling.Solver(**solver))
     power = modes.typical_power(data.shape, drawn.device)
     scatter = modes.squared(modes.transform(drawn / modes.SCALE_MK - Exact()(data).brightness))
     ratios = (scatter * (1 / power + data.precision)).mean(0)
     for low, high in ((0, 0.05), (0.05, 1), (1, 20), (20, 6000)):
-        assert ratios[(power > low) & (power < high)].mean() == pytest.approx(1, abs=0.1)
+        band = ratios[(power > low) & (power < high)]
+        assert band.mean() == pytest.approx(1, abs=0.06 + 3 / (12 * len(band)) ** 0.5)

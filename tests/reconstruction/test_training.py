@@ -1,8 +1,10 @@
+import tomllib
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
+from support import ROOT, command
 
 import eorml as eo
 from eorml.reconstruction import examples, modes, skies, stream
@@ -132,8 +134,9 @@ def test_only_isotropic_skies_are_turned_into_the_line_of_sight(rng):
 
 
 def test_examples_are_partly_ionised_and_as_noisy_as_they_say():
-    domain = ANY.replace(cell_mpc=(5, 6), light_cones=False)
-    source = stream.Stream(domain, eo.Skies(cells=20), seed=0, batch_size=64, device=CPU)
+    source = stream.Stream(
+        ANY.replace(light_cones=False), eo.Skies(cells=20), seed=0, batch_size=64, device=CPU
+    )
     batch = source.batch(0)
     shares = batch.ionised.float().mean((1, 2, 3))
     assert 0.05 < shares.quantile(0.25) < 0.5 < shares.quantile(0.75) < 0.95
@@ -218,6 +221,23 @@ def test_the_papers_network_has_its_filters():
     assert [level[0].out_channels for level in levels] == [16, 32, 64, 128, 256]
 
 
+def test_a_recipe_runs_from_the_command_line(tmp_path):
+    tiny = [
+        "workers=0",
+        "training.steps=2",
+        "training.batch_size=1",
+        "skies={cells=16, per_seed=1}",
+    ]
+    options = [part for setting in tiny for part in ("--set", setting)]
+    recipe = ROOT / "pipelines/networks/noiseless.toml"
+    done = command("train", recipe, "--out", tmp_path / "net.h5", *options)
+    assert done.returncode == 0, done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["net.h5"]
+    trained, start = eo.Reconstructor.load(tmp_path / "net.h5"), eo.Reconstructor.pretrained()
+    assert [run["step"] for run in trained.training] == [start.training[0]["step"], 2]
+    assert torch.isin(start.training_seeds, trained.training_seeds).all()
+
+
 def test_settings_of_the_first_release_train_its_successor():
     network = {"kind": "banded", "width": 8, "stages": 2, "levels": 2, "blocks": 1}
 
@@ -226,6 +246,19 @@ def test_settings_of_the_first_release_train_its_successor():
 
     trained = eo.train_reconstructor(DOMAIN, network=network, steps=1, transform=negated, **SMALL)
     assert trained.architecture == network | {"kind": "unrolled"}
+
+
+@pytest.mark.parametrize("name", ["general", "small", "noiseless"])
+def test_the_shipped_weights_are_those_of_their_recipe(name):
+    tables = tomllib.loads((ROOT / f"pipelines/networks/{name}.toml").read_text())
+    shipped = eo.Reconstructor.pretrained(name)
+    *earlier, run = shipped.training
+    assert eo.Domain(**tables["domain"]) == shipped.domain
+    assert tables.get("network", {}).items() <= shipped.architecture.items()
+    assert tables["training"].items() <= run["schedule"].items()
+    assert (tables["seed"], eo.Skies(**tables["skies"])) == (run["seed"], eo.Skies(**run["skies"]))
+    start = eo.Reconstructor.pretrained(tables["start"]).training if "start" in tables else []
+    assert earlier == start
 
 
 def test_the_shipped_weights_are_under_30_mb():
