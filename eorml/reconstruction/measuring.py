@@ -211,7 +211,9 @@ def _without_channels(data: NoisyModes, channels: Tensor) -> NoisyModes:
     _, along = modes.wavenumbers(data.shape, device)
     waves = ((channels[:, None] - channels).view(-1, 1) * along.double()).cos()
     leverage = (weight * (inverse.flatten(2) @ waves) / slices).float().clamp(0, 0.999)
-    filled = (data.modes - modes.transform(correction).cfloat()) * (weight > 0) / (1 - leverage)
+    filled = (
+        (data.modes - modes.transform(correction).to(data.modes)) * (weight > 0) / (1 - leverage)
+    )
 
     def with_signal(signal: Tensor) -> NoisyModes:
         precision = (1 - leverage) * data.precision / (1 + leverage * data.precision * signal)

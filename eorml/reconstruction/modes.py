@@ -122,7 +122,8 @@ def in_a_tile(precision: Tensor, shape: Shape, window_cells: Tensor) -> Tensor:
     """
     _, along = wavenumbers(shape, precision.device)
     width = (2 * math.pi * 0.75 / window_cells).clamp(min=math.pi / shape[2])[:, None, None]
-    blur = sum((-0.5 * ((along - k) / width) ** 2).exp() for k in (along[:, None], -along[:, None]))
+    positive, negative = ((along - k) / width for k in (along[:, None], -along[:, None]))
+    blur = (-0.5 * positive**2).exp() + (-0.5 * negative**2).exp()
     blur = blur / blur.sum(1, keepdim=True)
     lost = ((precision == 0).float().flatten(1, 2) @ blur).view(-1, *precision.shape[1:])
     noise = typical_power(shape, precision.device) * (lost.square() + 1 / BEST_IN_A_TILE)

@@ -78,7 +78,8 @@ def draw(
     start = blended(
         parts, (network(one, network.quick_stages).brightness for one in data), shape[2]
     )
-    measured, estimates = start + math.exp(-first) * noise(0), []
+    measured = start + math.exp(-first) * noise(0)
+    estimates: list[Tensor] = []
     for step, time in enumerate(times[:-1]):
         estimates = [*estimates, estimate(measured, time, network.quick_stages)[1]][-solver.order :]
         earlier, length = times[step + 1 - len(estimates) : step + 1], times[step + 1] - time

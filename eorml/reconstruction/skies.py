@@ -97,7 +97,8 @@ def simulate(plan: Plan, domain: Domain, skies: Skies, device: str) -> CleanSkie
         dvdr=plan.velocities,
         fixed={"R_BUBBLE_MAX": min(radius, plan.cells * cell_mpc / 3.01)},
     )
-    sources = {name: rng.uniform(*getattr(skies, name), size=rows) for name in SOURCES}
+    ranges = {name: getattr(skies, name) for name in SOURCES}
+    sources = {name: rng.uniform(first, last, rows) for name, (first, last) in ranges.items()}
     slices = max(plan.cells, SHORTEST_CONE) if plan.light_cones else plan.cells
     # A heated cone costs its whole history, so several stretches are cut from it.
     stretches = max(1, 256 // slices) if plan.heated and plan.light_cones else 1

@@ -132,6 +132,7 @@ class Unrolled(Network):
         compressed = (estimate / error).asinh()
         estimates: list[Tensor] = []
         for stage in self.stages[:stages]:
+            assert isinstance(stage, _Stage)
             if estimates:
                 current = from_patches(estimate.detach(), PATCH, data.shape)[..., 0]
                 unexplained = (wiener.modes - transform(faded(current, data.fade))) * wiener.trust
@@ -216,7 +217,8 @@ class Unrolled(Network):
 
     def optimizers(self, learning_rate: float) -> list[Optimizer]:
         """Muon for the U-Nets' matrices, and AdamW for the rest."""
-        matrices, others = [], []
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
         for name, parameter in self.named_parameters():
             inner = ".unet." in name and ".told." not in name
             is_matrix = parameter.ndim == 2 and (inner or ".read." in name)
