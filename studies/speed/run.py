@@ -95,7 +95,7 @@ def page(results):
     header = "| Work | Size | Ours | Fastest peer | Its time | Ratio | Goal | Ours on CUDA |\n"
     return (
         f"# Ratios against peers\n\nWritten by `run.py`, on {results['machine']}. Bold ratios miss "
-        "their goal. [The README](README.md) has the methods.\n"
+        "their goal. [The README](README.md) has the methods, and says which rows are of 0.1.0.\n"
     ) + "".join(
         f"\n## {title}\n\n{header}{'| --- ' * 8}|\n" + "".join(line(*row) + "\n" for row in rows)
         for title, rows in tables.items()
