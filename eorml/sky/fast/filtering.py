@@ -38,10 +38,8 @@ def sharp_k(boxes: Tensor, box_mpc: float, radii_mpc: Iterable[float]) -> Iterat
 @lru_cache(maxsize=4)
 def _waves(cells: int, device: torch.device) -> Tensor:
     """The longest of the orthonormal rows 1, cos x, sin x, cos 2x, ..."""
-    row = torch.arange(min(cells, MOST_WAVES))[:, None]
-    phase = 2 * math.pi / cells * ((row + 1) // 2) * torch.arange(cells).double()
-    waves = torch.where((row % 2 == 0) & (row > 0), phase.sin(), phase.cos())
-    return (waves / waves.norm(dim=1, keepdim=True)).to(device, torch.float32)
+    _, waves = fourier.real_waves(cells)
+    return waves[:MOST_WAVES].to(device, torch.float32)
 
 
 @lru_cache(maxsize=64)
